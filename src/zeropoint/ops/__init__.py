@@ -1,0 +1,1 @@
+"""Operator definitions: validation, shape inference and the NumPy reference, by family."""

@@ -1,0 +1,62 @@
+"""The instruction sets that zeropoint generates code for, described by capability."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Dot:
+    """A dot product that adds `depth` neighbouring products into each lane of a vector."""
+
+    depth: int
+    activation: np.dtype[Any]
+    weight: np.dtype[Any]
+    total: np.dtype[Any]
+
+    @classmethod
+    def of(cls, depth: int, activation: str, weight: str, total: str) -> "Dot":
+        return cls(depth, np.dtype(activation), np.dtype(weight), np.dtype(total))
+
+
+BYTE_QUADS = Dot.of(4, "uint8", "int8", "int32")
+WORD_PAIRS = Dot.of(2, "int16", "int16", "int32")
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    #: "x86_64" or "aarch64".
+    arch: str
+    #: LLVM's names of the features that generated code may use.
+    features: frozenset[str] = frozenset()
+    #: The CPU whose timings guide instruction scheduling.
+    tune: str = "generic"
+    vector_bytes: int = 16
+    registers: int = 16
+    #: The fastest exact dot product for 8-bit codes.
+    dot: Dot = WORD_PAIRS
+    #: Whether a fused multiply-add is one instruction.
+    fma: bool = False
+    #: Whether there is a matrix tile unit.
+    tiles: bool = False
+
+
+_AVX2 = frozenset(
+    ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
+)
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+_VBMI = _AVX512 | {"avx512vbmi"}
+_AMX = _VBMI | {"amx-tile", "amx-int8"}
+
+#: Best first. A name may stand twice; the first entry that the CPU supports serves for it.
+TARGETS = (
+    Target("amx", "x86_64", _AMX, "sapphirerapids", 64, 32, BYTE_QUADS, fma=True, tiles=True),
+    Target("avx512-vnni", "x86_64", _VBMI, "icelake-server", 64, 32, BYTE_QUADS, fma=True),
+    Target("avx512-vnni", "x86_64", _AVX512, "cascadelake", 64, 32, BYTE_QUADS, fma=True),
+    Target("avx-vnni", "x86_64", _AVX2 | {"avxvnni"}, "alderlake", 32, 16, BYTE_QUADS, fma=True),
+    Target("avx2", "x86_64", _AVX2, "skylake", 32, 16, fma=True),
+    Target("generic", "x86_64"),
+    Target("generic", "aarch64", registers=32, fma=True),
+)
