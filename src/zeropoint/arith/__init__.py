@@ -1,0 +1,1 @@
+"""Per-element arithmetic in the kernel language, shared by CPU and GPU kernels."""

@@ -1,0 +1,1 @@
+"""Code generators for the kernel language. Only these modules know instruction names."""

@@ -1,0 +1,110 @@
+"""From a routine or kernel in the kernel language to an object file for a CPU."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from llvmlite import binding, ir
+
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Span, Value, bind, i64, u8
+from zeropoint.target import Target
+
+from .generic import WORD, GenericBuilder
+from .x86 import AmxBuilder, Avx512Builder, X86Builder
+
+#: Emits a function's body, given the builder and the function's arguments, all machine words.
+Routine = Callable[..., None]
+
+_BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
+
+
+def builder_class(target: Target) -> type[GenericBuilder]:
+    if target.arch != "x86_64":
+        return GenericBuilder
+    if target.tiles:
+        return AmxBuilder
+    return Avx512Builder if target.vector_bytes == 64 else X86Builder
+
+
+@functools.cache
+def target_machine(target: Target, triple: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu=_BASELINE_CPU[target.arch],
+        features=",".join(f"+{feature}" for feature in sorted(target.features)),
+        opt=2,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+class Module:
+    """Functions for one target, on their way to one object file."""
+
+    def __init__(self, target: Target, triple: str | None = None) -> None:
+        self.target = target
+        self.ir = ir.Module()
+        self.ir.triple = triple or binding.get_process_triple()
+        self._machine = target_machine(target, self.ir.triple)
+        self.ir.data_layout = str(self._machine.target_data)
+
+    def add(self, name: str, routine: Routine, arity: int) -> Any:
+        function = ir.Function(self.ir, ir.FunctionType(WORD, [WORD] * arity), name)
+        k = builder_class(self.target)(function, self.target)
+        function.attributes.add("nounwind")
+        # llvmlite accepts only the attributes that it knows, and no string ones.
+        set.update(function.attributes, (f'"{a}"="{b}"' for a, b in k.attributes().items()))
+        routine(k, *(Value(k, argument, i64) for argument in function.args))
+        k.finish(0)
+        k.ir.unreachable()
+        return function
+
+    def _optimised(self) -> Any:
+        """Kernels arrive tiled and vectorised, so LLVM need only build registers and loops."""
+        module = binding.parse_assembly(str(self.ir), binding.create_context())
+        module.verify()
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        options = binding.create_pipeline_tuning_options()
+        passes.run(module, binding.create_pass_builder(self._machine, options))
+        return module
+
+    def object_code(self) -> bytes:
+        return bytes(self._machine.emit_object(self._optimised()))
+
+    def assembly(self) -> str:
+        return str(self._machine.emit_assembly(self._optimised()))
+
+
+KERNEL_ARITY = 6
+
+
+def kernel_routine(kernel: CpuKernel) -> Routine:
+    """The kernel as `f(bases, words, row start, row stop, column start, column stop)`.
+
+    `words` holds the arguments in the order of `flatten`: one word for a scalar, and for a
+    pointer an index into `bases` and a byte offset. So arguments contain no address, and one
+    copy serves every thread and every call.
+    """
+
+    def routine(k: CpuBuilder, bases: Value, words: Value, *bounds: Value) -> None:
+        table, cursor = (replace(k.pointer(at, i64), constant=True) for at in (bases, words))
+        position = 0
+
+        def fetch(argument: Value | Pointer) -> Value | Pointer:
+            nonlocal position
+            word = cursor + position
+            if isinstance(argument, Value):
+                position += 1
+                return word.view(argument.dtype).load()
+            position += 2
+            start = k.pointer(table.load(word.load()), u8) + word.load(1)
+            return replace(argument, builder=k, handle=start.handle)
+
+        bind(kernel, fetch).emit(k, Span(*bounds[:2]), Span(*bounds[2:]))
+
+    return routine
