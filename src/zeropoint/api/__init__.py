@@ -1,0 +1,1 @@
+"""The public interface: arrays, operators, programs and models."""

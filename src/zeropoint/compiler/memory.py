@@ -1,0 +1,54 @@
+"""Lay out a program's memory: one block of constants, and one arena for all that is between."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from zeropoint.ir import Tensor
+from zeropoint.kernels.site import ALIGNMENT
+from zeropoint.lang import round_up
+from zeropoint.quant import Array
+
+
+@dataclass
+class Constants:
+    """Arrays placed one after another, in the order of first use."""
+
+    size: int = 0
+    _placed: dict[int, tuple[int, Array]] = field(default_factory=dict)
+
+    def place(self, array: Array) -> int:
+        if id(array) not in self._placed:
+            self._placed[id(array)] = self.size, array
+            self.size += round_up(array.nbytes, ALIGNMENT)
+        return self._placed[id(array)][0]
+
+    def write(self, block: Array) -> None:
+        """Fill `size` bytes with the arrays."""
+        for offset, array in self._placed.values():
+            np.ndarray(array.shape, array.dtype, block, offset)[...] = array
+
+
+def plan_arena(uses: Iterable[Iterable[Tensor]]) -> tuple[dict[Tensor, int], int]:
+    """Offsets for the tensors that each step uses, and the arena's size.
+
+    A tensor lives from the first step that uses it to the last. The largest tensors go first,
+    each into the lowest gap among those that live at the same time.
+    """
+    lives: dict[Tensor, range] = {}
+    for step, tensors in enumerate(uses):
+        for tensor in tensors:
+            lives[tensor] = range(lives[tensor].start if tensor in lives else step, step + 1)
+    taken: dict[int, list[tuple[int, int]]] = {}
+    offsets, total = {}, 0
+    for tensor in sorted(lives, key=lambda tensor: -tensor.spec.nbytes):
+        size, offset = round_up(tensor.spec.nbytes, ALIGNMENT), 0
+        for start, stop in sorted({span for step in lives[tensor] for span in taken.get(step, ())}):
+            if offset + size <= start:
+                break
+            offset = max(offset, stop)
+        for step in lives[tensor]:
+            taken.setdefault(step, []).append((offset, offset + size))
+        offsets[tensor], total = offset, max(total, offset + size)
+    return offsets, total

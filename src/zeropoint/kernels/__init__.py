@@ -1,0 +1,1 @@
+"""Kernels, and the table of candidates from which the compiler selects them."""

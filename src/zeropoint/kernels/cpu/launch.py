@@ -1,0 +1,21 @@
+"""A kernel with the extent of its work, which the compiler divides among threads."""
+
+from dataclasses import dataclass
+
+from zeropoint.lang import CpuKernel
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`rows` × `columns` independent units of work, whose meaning is the kernel's own."""
+
+    kernel: CpuKernel
+    rows: int
+    #: A rough estimate of the time on one core, which decides how many threads are worth it.
+    cycles: float
+    #: Threads split the rows only at multiples of this.
+    grain: int = 1
+    columns: int = 1
+    #: Bytes that every band of rows reads again (weights), and every band of columns (inputs).
+    shared_by_rows: int = 0
+    shared_by_columns: int = 0

@@ -1,0 +1,3 @@
+"""Kernels of the pool family."""
+
+CANDIDATES = ()

@@ -1,0 +1,3 @@
+"""Kernels of the recurrent family."""
+
+CANDIDATES = ()

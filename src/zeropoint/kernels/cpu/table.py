@@ -1,0 +1,34 @@
+"""The ordered table of CPU candidates: the first whose predicate holds is selected."""
+
+from zeropoint.kernels.candidate import Candidate
+
+from . import (
+    conv,
+    depthwise,
+    detection,
+    elementwise,
+    exact,
+    matmul,
+    movement,
+    pool,
+    recurrent,
+    reduce,
+    resize,
+    softmax,
+)
+from .launch import Launch
+
+CANDIDATES: tuple[Candidate[Launch], ...] = (
+    *exact.CANDIDATES,
+    *depthwise.CANDIDATES,
+    *conv.CANDIDATES,
+    *matmul.CANDIDATES,
+    *pool.CANDIDATES,
+    *reduce.CANDIDATES,
+    *resize.CANDIDATES,
+    *softmax.CANDIDATES,
+    *elementwise.CANDIDATES,
+    *movement.CANDIDATES,
+    *recurrent.CANDIDATES,
+    *detection.CANDIDATES,
+)

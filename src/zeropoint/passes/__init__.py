@@ -1,0 +1,1 @@
+"""Graph rewrites, one per module. None of them changes a byte of any result."""

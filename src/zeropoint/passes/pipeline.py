@@ -1,0 +1,25 @@
+"""The passes, in the order in which they run."""
+
+from zeropoint.ir import Graph
+from zeropoint.quant import DType
+
+from .constants import fold_constants
+from .reshapes import merge_reshapes
+from .signedness import prefer_signedness
+from .tables import make_tables
+
+
+def optimise(graph: Graph, preferred: DType | None, specialised: bool) -> Graph:
+    """`preferred` is the 8-bit type that the device multiplies best, if it has a preference.
+
+    Unless `specialised`, the rewrites do not depend on the values of scales and zero points,
+    beyond whether two quantizations are equal.
+    """
+    graph.verify()
+    graph = fold_constants(graph)
+    graph = merge_reshapes(graph)
+    if preferred is not None:
+        graph = prefer_signedness(graph, preferred)
+    graph = make_tables(graph, specialised)
+    graph.verify()
+    return graph

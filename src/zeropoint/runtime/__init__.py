@@ -1,0 +1,1 @@
+"""Executes programs: the kernel cache, the thread pool and the way in from Python."""

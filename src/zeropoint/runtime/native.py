@@ -1,0 +1,55 @@
+"""Raw memory and function addresses, as the native routines need them."""
+
+import contextlib
+import ctypes
+import functools
+import inspect
+import mmap
+
+import numpy as np
+
+from zeropoint.codegen.llvm.cpu import Routine
+from zeropoint.codegen.llvm.jit import NativeFunction
+from zeropoint.lang import round_up
+from zeropoint.quant import Array
+from zeropoint.target import host_targets
+
+from .code import native
+
+_HUGE_PAGE = 2 << 20
+
+
+def address(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def allocate(size: int) -> Array:
+    """Zeroed bytes that start on a pair of cache lines.
+
+    A large block asks for huge pages: streaming weights through small ones is bound by the TLB.
+    """
+    if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
+        block, alignment = np.zeros(size + 128, np.uint8), 128
+    else:
+        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
+    start = -address(block) % alignment
+    return block[start : start + size]
+
+
+def words(count: int) -> Array:
+    return allocate(8 * count).view(np.int64)
+
+
+def python_function(name: str) -> int:
+    """The address of a function of CPython's C API."""
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def routine(emit: Routine) -> NativeFunction:
+    """One of the runtime's routines. They stay loaded, since threads may be inside at exit."""
+    arity = len(inspect.signature(emit).parameters) - 1
+    return native(emit.__qualname__, emit, arity, host_targets()["generic"])
