@@ -17,6 +17,9 @@ class TensorInfo:
     dtype: DType
     quant: Quantization | None
 
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join('?' if n is None else str(n) for n in self.shape)}]"
+
 
 @dataclass(frozen=True)
 class Network:
@@ -30,11 +33,34 @@ class Network:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Signature:
+    """A named way into a file, with its own names for the inputs and outputs."""
+
+    source: "Source"
+    #: The signature's names, each with its position in `source.inputs` or `source.outputs`.
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+
 class Source(ABC):
     """A parsed and checked model file."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    #: Whether `build` may be asked for other sizes than those that the inputs declare.
+    resizable: bool = False
+
+    @property
+    def default_shapes(self) -> tuple[Shape, ...]:
+        """The input shapes to assume until a call brings its own."""
+        return tuple(
+            tuple(1 if size is None else size for size in info.shape) for info in self.inputs
+        )
+
+    @property
+    def signatures(self) -> dict[str, Signature]:
+        return {}
 
     @abstractmethod
     def build(self, shapes: Sequence[Shape]) -> Network:

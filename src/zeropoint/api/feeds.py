@@ -1,0 +1,80 @@
+"""Check what a caller passes to a model against what the file declares."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from zeropoint.errors import InvalidTypeError, InvalidValueError
+from zeropoint.loaders.source import TensorInfo
+from zeropoint.quant import Array, Shape, Spec
+
+from .array import QArray
+
+
+def accept(declared: Sequence[TensorInfo], given: Sequence[Any]) -> list[Array]:
+    """One array of the declared type for each input, from arguments in order or one dict."""
+    names = [info.name for info in declared]
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        if given[0].keys() != set(names):
+            raise InvalidValueError(f"the model's inputs are {names}, got {list(given[0])}")
+        given = [given[0][name] for name in names]
+    elif len(given) == 1 and _is_list_of_arrays(given[0]):
+        given = given[0]
+    if len(given) != len(declared):
+        raise InvalidValueError(f"the model takes {len(names)} input(s), {names}, got {len(given)}")
+    return [_typed(info, value) for info, value in zip(declared, given, strict=True)]
+
+
+def check_shape(info: TensorInfo, shape: Shape, resizable: bool) -> None:
+    """Whether other sizes than the declared ones work is for the graph of a `resizable` file."""
+    if not (len(shape) == len(info.shape) if resizable else fits(info, shape)):
+        hint = "; add the batch axis with `x[None]`" if fits(info, (1, *shape)) else ""
+        raise InvalidValueError(f"{mismatch(info, shape)}{hint}")
+
+
+def fits(info: TensorInfo, shape: Shape) -> bool:
+    return len(shape) == len(info.shape) and all(
+        declared in (None, size) for declared, size in zip(info.shape, shape, strict=True)
+    )
+
+
+def mismatch(info: TensorInfo, shape: Shape) -> str:
+    return f"input {info.name!r} has shape {info.shape} in the model, got {shape}"
+
+
+def _is_list_of_arrays(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(item, np.ndarray | QArray) for item in value
+    )
+
+
+def _typed(info: TensorInfo, value: Any) -> Array:
+    if isinstance(value, QArray):
+        if info.quant is None:
+            raise InvalidTypeError(
+                f"input {info.name!r} takes plain {info.dtype} values, got a QArray; "
+                "pass its `.dequantize()` or its `.codes`"
+            )
+        if value.dtype != info.dtype or (
+            value.quant != Spec(value.shape, info.dtype, info.quant).quant
+        ):
+            raise InvalidValueError(
+                f"input {info.name!r} takes {info.dtype} codes with {info.quant}, "
+                f"got {value.dtype} codes with {value.quant}"
+            )
+        return value.codes
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise InvalidTypeError(f"input {info.name!r} is not an array: {error}") from None
+    if array.dtype.newbyteorder("=") == info.dtype or (
+        array.dtype == np.float64 and info.dtype == np.float32
+    ):
+        return array.astype(info.dtype, copy=False)
+    problem = f"input {info.name!r} takes {info.dtype}, got {array.dtype}"
+    if info.quant is not None and array.dtype.kind == "f":
+        problem += (
+            f"; if these are real values, pass `zp.quantize(x, zp.{info.quant}, np.{info.dtype})`"
+        )
+    raise InvalidTypeError(problem)

@@ -1,0 +1,176 @@
+"""Whole models from .tflite and .onnx files."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from numpy import empty
+
+from zeropoint import quant
+from zeropoint.compiler.explanation import Explanation
+from zeropoint.errors import InvalidValueError, ModelError
+from zeropoint.loaders import ModelFile, ModelLike
+from zeropoint.loaders.source import TensorInfo
+from zeropoint.quant import CODE_TYPES, Array, Shape
+
+from . import feeds
+from .array import QArray
+from .devices import Options
+from .versions import Recipe, Version, Versions
+
+
+def load(
+    model: ModelLike,
+    *,
+    device: str = "cpu",
+    target: str | None = None,
+    threads: int | None = None,
+    arithmetic: str = "default",
+    signature: str | None = None,
+) -> "Model":
+    """Read a .tflite or .onnx model from a path or from bytes, and compile it.
+
+    `arithmetic` selects whose rounding to copy: "default", "litert" or "tflite-micro".
+    `signature` selects one of a .tflite file's named ways in, with its names for the tensors.
+    """
+    recipe = Recipe(ModelFile.open(model), Options(device, target, threads), arithmetic, signature)
+    loaded = Model(Versions(recipe))
+    if any(None in info.shape[1:] for info in loaded.inputs):
+        # Only a call can tell the sizes, but most unsupported nodes show at any size.
+        with contextlib.suppress(InvalidValueError, ModelError):
+            loaded.versions.network(loaded.versions.default_shapes)
+    else:
+        loaded.prepare()
+    return loaded
+
+
+class Model:
+    """A loaded model. Any number of threads may run it at once, unless it is stateful."""
+
+    def __init__(self, versions: Versions) -> None:
+        """Use `zp.load`."""
+        self.versions = versions
+        self._latest: Version | None = None
+        self._states: Sequence[Array] = ()
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self.versions.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self.versions.outputs
+
+    @property
+    def signatures(self) -> tuple[str, ...]:
+        """The names that `load` accepts as `signature`."""
+        return self.versions.signatures
+
+    @property
+    def stateful(self) -> bool:
+        """Whether a call leaves state behind for the next one."""
+        return bool(self._version().initial_states)
+
+    def run(self, *inputs: Any, dequantize: bool = False) -> list[Array]:
+        """The outputs for these inputs, given in order or as one dict by name.
+
+        Inputs and outputs have the types that the file declares; `dequantize` turns quantized
+        outputs into real values.
+        """
+        # The native entry checks the arrays itself, so the usual call does no more than this.
+        version, results = self._latest, []
+        if version is not None:
+            for shape, dtype in version.results:
+                results.append(empty(shape, dtype))
+        if version is None or not version.try_run(*inputs, *self._states, *results):
+            arrays = feeds.accept(self.inputs, inputs)
+            version = self._version(tuple(array.shape for array in arrays))
+            results = version.executable(*arrays, *self._states)
+        if self._states:
+            count = len(self._states)
+            results, self._states = results[:-count], results[-count:]
+        if dequantize:
+            return [
+                result if spec.quant is None else quant.dequantize(result, spec)
+                for result, spec in zip(results, version.executable.outputs, strict=False)
+            ]
+        return results
+
+    def prepare(self, *shapes: Sequence[int]) -> None:
+        """Compile for inputs of these shapes now, which the first such call would do otherwise."""
+        self._version(self._shapes(shapes))
+
+    def explain(self, *shapes: Sequence[int]) -> Explanation:
+        """The steps of a run, for these input shapes or else for those of the last run."""
+        chosen = self._shapes(shapes)
+        return (self._version() if chosen is None else self.versions.get(chosen)).executable.steps
+
+    def trace(self, *inputs: Any) -> dict[str, QArray | Array]:
+        """Every tensor of a run by its name in the file, even those that fusion would remove.
+
+        The state of a stateful model is read but not advanced.
+        """
+        arrays = feeds.accept(self.inputs, inputs)
+        network = self.versions.network([array.shape for array in arrays])
+        graph = network.graph
+        arrays += self._states_like(network.states)
+        values = dict(zip(graph.inputs, arrays, strict=True))
+        values |= {t: t.data for t in network.tensors.values() if t.data is not None}
+        values = {tensor: array.copy() for tensor, array in values.items()}
+        computed = [t for t in dict.fromkeys(network.tensors.values()) if t not in values]
+        executable = self.versions.recipe.options.prepare(graph.computing(computed))
+        values |= zip(computed, executable(*arrays), strict=True)
+        return {
+            name: QArray(values[t], t.quant) if t.quant and t.dtype in CODE_TYPES else values[t]
+            for name, t in network.tensors.items()
+        }
+
+    def reset(self) -> None:
+        """Put a stateful model back in the state that it was loaded with."""
+        self._states = () if self._latest is None else self._latest.initial_states
+
+    def clone(self) -> "Model":
+        """A model that shares this one's code and weights, with a fresh state of its own."""
+        twin = Model(self.versions)
+        twin._latest = self._latest
+        twin.reset()
+        return twin
+
+    def _shapes(self, shapes: Sequence[Sequence[int]]) -> tuple[Shape, ...] | None:
+        if shapes and len(shapes) != len(self.inputs):
+            raise InvalidValueError(
+                f"the model has {len(self.inputs)} input(s), got {len(shapes)} shape(s)"
+            )
+        return tuple(quant.Spec(shape, bool).shape for shape in shapes) or None
+
+    def _version(self, shapes: tuple[Shape, ...] | None = None) -> Version:
+        """Make the version for these shapes the current one; without shapes, keep that."""
+        if shapes is None and self._latest is not None:
+            return self._latest
+        version = self.versions.get(self.versions.default_shapes if shapes is None else shapes)
+        self._latest, self._states = version, self._states_like(version.initial_states)
+        return version
+
+    def _states_like(self, initial: Sequence[Array]) -> Sequence[Array]:
+        """The present state, or the initial one where new input shapes change its own."""
+        same = [state.shape for state in self._states] == [state.shape for state in initial]
+        return self._states if same else initial
+
+    def __copy__(self) -> "Model":
+        twin = self.clone()
+        twin._states = self._states
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.versions.recipe, self._states)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
+        return f"<zeropoint.Model {self.versions.recipe.file.name}: {inputs} -> {outputs}>"
+
+
+def _restore(recipe: Recipe, states: Sequence[Array]) -> Model:
+    """Machine code does not travel: the first call compiles for the machine that it is on."""
+    model = Model(Versions(recipe))
+    model._states = states
+    return model

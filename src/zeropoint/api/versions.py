@@ -1,0 +1,112 @@
+"""A model's code, compiled for each set of input shapes that it meets."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from zeropoint.errors import InvalidValueError, ModelError, UnsupportedError
+from zeropoint.ir import Graph
+from zeropoint.loaders import ModelFile
+from zeropoint.loaders.source import Network, Source, TensorInfo
+from zeropoint.quant import Array, DType, Shape
+from zeropoint.runtime.executable import Executable
+
+from . import feeds
+from .devices import Options
+
+#: The most sets of input shapes that a model keeps compiled.
+MAX_VERSIONS = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that it takes to load a model again, in any process."""
+
+    file: ModelFile
+    options: Options
+    arithmetic: str = "default"
+    signature: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Version:
+    """The model compiled for one set of input shapes."""
+
+    executable: Executable
+    try_run: Callable[..., bool]
+    #: The shape and type of each output, then of each next state.
+    results: tuple[tuple[Shape, DType], ...]
+    initial_states: tuple[Array, ...]
+
+
+class Versions:
+    """What the clones of a model share."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        source = recipe.file.parse(recipe.arithmetic)
+        self.signatures = tuple(source.signatures)
+        self.inputs, self.outputs = source.inputs, source.outputs
+        #: The positions of `inputs` and `outputs` in the source; a signature has its own order.
+        self._input_order: Sequence[int] = range(len(self.inputs))
+        self._output_order: Sequence[int] = range(len(self.outputs))
+        if recipe.signature is not None:
+            source = self._enter(source, recipe.signature)
+        self.source = source
+        self.default_shapes = tuple(source.default_shapes[i] for i in self._input_order)
+        #: Each version with the time of its last use.
+        self._compiled: dict[tuple[Shape, ...], tuple[int, Version]] = {}
+        self._clock = itertools.count()
+
+    def _enter(self, source: Source, name: str) -> Source:
+        if name not in self.signatures:
+            raise InvalidValueError(
+                f"{self.recipe.file.name} has no signature {name!r}; it has {list(self.signatures)}"
+            )
+        signature = source.signatures[name]
+        source = signature.source
+        if sorted(signature.inputs.values()) != list(range(len(source.inputs))):
+            raise ModelError(f"signature {name!r} does not name each input once")
+
+        def renamed(infos: Sequence[TensorInfo], names: dict[str, int]) -> tuple[TensorInfo, ...]:
+            return tuple(replace(infos[i], name=name) for name, i in names.items())
+
+        self.inputs = renamed(source.inputs, signature.inputs)
+        self.outputs = renamed(source.outputs, signature.outputs)
+        self._input_order = list(signature.inputs.values())
+        self._output_order = list(signature.outputs.values())
+        return source
+
+    def network(self, shapes: Sequence[Shape]) -> Network:
+        """The file's graph for these shapes. It is not kept, since it holds unpacked weights."""
+        for info, shape in zip(self.inputs, shapes, strict=True):
+            feeds.check_shape(info, shape, self.source.resizable)
+        ordered = [shape for _, shape in sorted(zip(self._input_order, shapes, strict=True))]
+        try:
+            network = self.source.build(ordered)
+        except (InvalidValueError, ModelError, UnsupportedError) as error:
+            for info, shape in zip(self.inputs, shapes, strict=True):
+                if not feeds.fits(info, shape):
+                    problem = f"{feeds.mismatch(info, shape)}, which does not work: {error}"
+                    raise InvalidValueError(problem) from error
+            raise
+        inputs, outputs = network.graph.inputs, network.graph.outputs
+        inputs = [inputs[i] for i in self._input_order] + inputs[len(self.source.inputs) :]
+        outputs = [outputs[i] for i in self._output_order] + outputs[len(self.source.outputs) :]
+        return replace(network, graph=Graph(inputs, outputs, network.graph.nodes))
+
+    def get(self, shapes: tuple[Shape, ...]) -> Version:
+        """Threads that race here may compile twice, but a lock could be held across a fork."""
+        known = self._compiled.get(shapes)
+        version = self._compile(shapes) if known is None else known[1]
+        self._compiled[shapes] = next(self._clock), version
+        if len(self._compiled) > MAX_VERSIONS:
+            by_last_use = sorted(self._compiled.copy().items(), key=lambda item: item[1][0])
+            self._compiled = dict(by_last_use[-MAX_VERSIONS:])
+        return version
+
+    def _compile(self, shapes: tuple[Shape, ...]) -> Version:
+        network = self.network(shapes)
+        executable = self.recipe.options.prepare(network.graph)
+        results = tuple((spec.shape, spec.dtype) for spec in executable.outputs)
+        return Version(executable, executable.try_run, results, network.states)
