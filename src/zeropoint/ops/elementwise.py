@@ -1,12 +1,38 @@
 """Operators whose every result element depends only on the input elements at its place."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from zeropoint.ir import Op, Tensor
-from zeropoint.quant import Array, Rescaling, Shape, Spec, quantize, saturate
+from zeropoint.quant import (
+    CODE_TYPES,
+    Array,
+    DType,
+    Rescaling,
+    Shape,
+    Spec,
+    code_range,
+    quantize,
+    saturate,
+)
+
+from .functions import BINARY, NUMPY, ON_INTEGERS, TRANSCENDENTAL, UNARY
+
+
+def is_codes(spec: Spec) -> bool:
+    """Whether the tensor holds 8- or 16-bit codes with one scale and zero point."""
+    return spec.quant is not None and spec.quant.axis is None and spec.dtype in CODE_TYPES
+
+
+def is_integer(spec: Spec) -> bool:
+    """Whether the tensor holds integers that stand for themselves."""
+    return spec.quant is None and spec.dtype.kind in "iu"
+
+
+def working_type(*specs: Spec) -> DType:
+    """The float type in which real values of these tensors are computed."""
+    return np.dtype("float64" if any(spec.dtype == np.float64 for spec in specs) else "float32")
 
 
 class Elementwise(Op):
@@ -15,26 +41,25 @@ class Elementwise(Op):
     def infer(self, *inputs: Spec) -> Shape:
         shapes = [spec.shape for spec in inputs]
         try:
-            return np.broadcast_shapes(*shapes)
+            return shapes[0] if len(shapes) == 1 else np.broadcast_shapes(*shapes)
         except ValueError:
             self.reject(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
 
-
-#: One-input functions of real values; further arguments are `Unary.parameters`.
-FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "requantize": lambda x: x,
-    "clip": lambda x, lowest, highest: np.minimum(np.maximum(x, lowest), highest),
-    "hard_swish": lambda x: x * np.clip(x + 3, 0, 6) / 6,
-    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "leaky_relu": lambda x, alpha: np.where(x > 0, x, alpha * x),
-}
+    def check_operands(self, inputs: tuple[Spec, ...], count: int) -> None:
+        if len(inputs) != count:
+            self.reject(f"takes {count} inputs, got {len(inputs)}")
+        for spec in inputs:
+            if spec.dtype.kind not in "iuf":
+                self.reject(f"takes codes, integers or floats, got {spec.dtype}")
 
 
 @dataclass(frozen=True)
 class Unary(Elementwise):
-    """A function of real values, between any quantized or float types.
+    """A function in `functions.UNARY` of real values, between any quantized or float types.
 
-    `"requantize"` is the identity, so it also quantizes and dequantizes.
+    `"requantize"` is the identity, so it also quantizes and dequantizes. Between per-tensor
+    codes the function is evaluated in float64, since it becomes a table. Otherwise its argument
+    and its result are float32. A quantized result takes NaN as real zero.
     """
 
     function: str
@@ -44,15 +69,62 @@ class Unary(Elementwise):
     def name(self) -> str:
         return self.function
 
+    def infer(self, *inputs: Spec) -> Shape:
+        self.check_operands(inputs, 1)
+        if self.function not in UNARY:
+            self.reject("there is no such function")
+        names = UNARY[self.function].__code__.co_varnames[
+            2 : UNARY[self.function].__code__.co_argcount
+        ]
+        if len(names) != len(self.parameters):
+            self.reject(f"takes the parameters {names}, got {self.parameters}")
+        for name, value in zip(names, self.parameters, strict=True):
+            if np.isnan(float(value)):
+                self.reject(f"{name} must be a number, got {value}")
+        return inputs[0].shape
+
+    def parameters_as(self, dtype: DType) -> Array:
+        """The parameters in the type in which the function is evaluated."""
+        if dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                return np.array(self.parameters, np.float64).astype(dtype)
+        lowest, highest = code_range(dtype)
+        return np.array([int(min(max(p, lowest), highest)) for p in self.parameters], dtype)
+
+    def __call__(self, x: Array) -> Array:
+        """The function of real values, in their own type."""
+        parameters = self.parameters_as(x.dtype)
+        wide = np.float64 if self.function in TRANSCENDENTAL else x.dtype
+        with np.errstate(all="ignore"):
+            result = UNARY[self.function](NUMPY, x.astype(wide), *parameters.astype(wide))
+            return np.asarray(result).astype(x.dtype)
+
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         (x,) = inputs
-        precision = np.float64 if x.quant is not None and out.quant is not None else np.float32
-        return quantize(FUNCTIONS[self.function](x.real(precision), *self.parameters), out)
+        if is_integer(out):
+            if self.function not in ON_INTEGERS or x.spec != out:
+                self.reject(f"cannot take {x.spec} to plain {out.dtype}")
+            return self(x.values)
+        tabulated = is_codes(x.spec) and is_codes(out)
+        return quantize(self(x.real(np.float64 if tabulated else working_type(x.spec, out))), out)
+
+
+#: The functions that work on centred codes directly, and scale only once.
+_SCALED = frozenset(
+    {"add", "subtract", "multiply", "minimum", "maximum", "squared_difference", "prelu"}
+)
 
 
 @dataclass(frozen=True)
 class Binary(Elementwise):
-    """`"add"`, `"subtract"` or `"multiply"` of two quantized tensors."""
+    """A function in `functions.BINARY` of two tensors, each quantized or float.
+
+    Where `is_scaled` holds, centred codes are multiplied by float32 ratios of the scales.
+    Otherwise the operands are dequantized to float32, and the result is quantized.
+
+    Two plain integer tensors of one type give that type, which wraps. Their `"divide"`
+    truncates, and a division by zero gives 0.
+    """
 
     function: str
 
@@ -60,15 +132,79 @@ class Binary(Elementwise):
     def name(self) -> str:
         return self.function
 
+    def infer(self, *inputs: Spec) -> Shape:
+        self.check_operands(inputs, 2)
+        if self.function not in BINARY:
+            self.reject("there is no such function")
+        return super().infer(*inputs)
+
+    def is_scaled(self, out: Spec, a: Spec, b: Spec) -> bool:
+        return self.function in _SCALED and all(map(is_codes, (a, b, out)))
+
+    def ratio(self, out: Spec, operand: Spec) -> np.float32:
+        """What one step of an operand counts for; never so large that a code overflows."""
+        squares = self.function == "squared_difference"
+        unit = np.sqrt(np.float32(out.scale)) if squares else np.float32(out.scale)
+        with np.errstate(over="ignore", under="ignore"):
+            return min(np.float32(operand.scale) / unit, np.float32(2.0**100))
+
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         a, b = inputs
+        if is_integer(out):
+            if not all(is_integer(t.spec) and t.dtype == out.dtype for t in inputs):
+                self.reject(f"cannot take {a.spec} and {b.spec} to plain {out.dtype}")
+            return np.asarray(self._on_integers(a.values, b.values))
+        if self.is_scaled(out, a.spec, b.spec):
+            return self._on_codes(out, a, b)
+        real = working_type(a.spec, b.spec, out)
+        wide = np.float64 if self.function in TRANSCENDENTAL else real
+        result = BINARY[self.function](NUMPY, *(t.real(real).astype(wide) for t in inputs))
+        return quantize(np.asarray(result).astype(real), out)
+
+    def _on_codes(self, out: Spec, a: Tensor, b: Tensor) -> Array:
+        left, right = (t.centred().astype(np.float32) * self.ratio(out, t.spec) for t in (a, b))
+        if self.function not in ("multiply", "prelu"):
+            return saturate(np.rint(BINARY[self.function](NUMPY, left, right)), out)
+        product = Rescaling.of_product(a.spec, b.spec, out)(np.asarray(a.centred() * b.centred()))
         if self.function == "multiply":
-            return Rescaling.of_product(a.spec, b.spec, out)(a.centred() * b.centred())
-        left, right = (
-            t.centred().astype(np.float32) * (np.float32(t.spec.scale) / np.float32(out.scale))
-            for t in inputs
-        )
-        return saturate(np.rint(left + right if self.function == "add" else left - right), out)
+            return product
+        return np.where(a.centred() > 0, saturate(np.rint(left), out), product)
+
+    def _on_integers(self, a: Array, b: Array) -> Array:
+        if self.function == "floor_divide":
+            return a // b
+        if self.function == "divide":
+            return (a - np.fmod(a, b)) // b
+        if self.function == "power":
+            # A negative power truncates to 0, except that of ±1.
+            inverse = np.where(np.abs(a) == 1, a ** (b & 1), 0)
+            return np.where(b < 0, inverse, a ** np.maximum(b, 0))
+        return np.asarray(BINARY[self.function](NUMPY, a, b))
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """Convert the stored numbers to the output's type, whatever their quantization.
+
+    Integers wrap. Floats become integers by truncating and saturating, and NaN becomes 0.
+    """
+
+    reads_codes = True
+
+    def infer(self, *inputs: Spec) -> Shape:
+        if len(inputs) != 1 or inputs[0].dtype.kind not in "biuf":
+            self.reject(f"takes one tensor of real numbers, got {', '.join(map(str, inputs))}")
+        return inputs[0].shape
+
+    def reference(self, out: Spec, *inputs: Tensor) -> Array:
+        x = inputs[0].values
+        if x.dtype.kind != "f" or out.dtype.kind not in "iu":
+            return x.astype(out.dtype)
+        lowest, highest = code_range(out.dtype)
+        x = np.nan_to_num(x.astype(np.float64))
+        too_high = x >= float(highest + 1)
+        inside = np.where(too_high, 0, np.maximum(x, lowest)).astype(out.dtype)
+        return np.where(too_high, out.dtype.type(highest), inside)
 
 
 @dataclass(frozen=True)
