@@ -33,7 +33,7 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 def _reduce(x: Array, period: Sequence[float]) -> tuple[Array, Array]:
     """The nearest whole number of periods, and what is left of x."""
-    count = np.rint(x / period[0])
+    count = np.rint(x / math.fsum(period))
     for part in period:
         x = x - count * part
     return count.astype(np.int32), x
