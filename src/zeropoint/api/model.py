@@ -35,8 +35,8 @@ def load(
     """
     recipe = Recipe(ModelFile.open(model), Options(device, target, threads), arithmetic, signature)
     loaded = Model(Versions(recipe))
-    if any(None in info.shape[1:] for info in loaded.inputs):
-        # Only a call can tell the sizes, but most unsupported nodes show at any size.
+    if loaded.versions.source.fixed_inputs or any(None in i.shape[1:] for i in loaded.inputs):
+        # Only a call can complete the graph, but most unsupported nodes show at any size.
         with contextlib.suppress(InvalidValueError, ModelError):
             loaded.versions.network(loaded.versions.default_shapes)
     else:
@@ -84,7 +84,7 @@ class Model:
                 results.append(empty(shape, dtype))
         if version is None or not version.try_run(*inputs, *self._states, *results):
             arrays = feeds.accept(self.inputs, inputs)
-            version = self._version(tuple(array.shape for array in arrays))
+            version = self._version(tuple(array.shape for array in arrays), arrays)
             results = version.executable(*arrays, *self._states)
         if self._states:
             count = len(self._states)
@@ -111,7 +111,7 @@ class Model:
         The state of a stateful model is read but not advanced.
         """
         arrays = feeds.accept(self.inputs, inputs)
-        network = self.versions.network([array.shape for array in arrays])
+        network = self.versions.network([array.shape for array in arrays], arrays)
         graph = network.graph
         arrays += self._states_like(network.states)
         values = dict(zip(graph.inputs, arrays, strict=True))
@@ -143,11 +143,13 @@ class Model:
             )
         return tuple(quant.Spec(shape, bool).shape for shape in shapes) or None
 
-    def _version(self, shapes: tuple[Shape, ...] | None = None) -> Version:
+    def _version(
+        self, shapes: tuple[Shape, ...] | None = None, arrays: Sequence[Array] = ()
+    ) -> Version:
         """Make the version for these shapes the current one; without shapes, keep that."""
         if shapes is None and self._latest is not None:
             return self._latest
-        version = self.versions.get(self.versions.default_shapes if shapes is None else shapes)
+        version = self.versions.get(shapes or self.versions.default_shapes, arrays)
         self._latest, self._states = version, self._states_like(version.initial_states)
         return version
 

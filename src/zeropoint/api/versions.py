@@ -1,7 +1,7 @@
 """A model's code, compiled for each set of input shapes that it meets."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from zeropoint.errors import InvalidValueError, ModelError, UnsupportedError
@@ -55,7 +55,7 @@ class Versions:
         self.source = source
         self.default_shapes = tuple(source.default_shapes[i] for i in self._input_order)
         #: Each version with the time of its last use.
-        self._compiled: dict[tuple[Shape, ...], tuple[int, Version]] = {}
+        self._compiled: dict[Hashable, tuple[int, Version]] = {}
         self._clock = itertools.count()
 
     def _enter(self, source: Source, name: str) -> Source:
@@ -77,13 +77,17 @@ class Versions:
         self._output_order = list(signature.outputs.values())
         return source
 
-    def network(self, shapes: Sequence[Shape]) -> Network:
-        """The file's graph for these shapes. It is not kept, since it holds unpacked weights."""
+    def network(self, shapes: Sequence[Shape], arrays: Sequence[Array] = ()) -> Network:
+        """The file's graph for these shapes. It is not kept, since it holds unpacked weights.
+
+        Only a source with fixed inputs needs the input `arrays`.
+        """
         for info, shape in zip(self.inputs, shapes, strict=True):
             feeds.check_shape(info, shape, self.source.resizable)
         ordered = [shape for _, shape in sorted(zip(self._input_order, shapes, strict=True))]
+        values = [array.copy() for array in self._fixed(arrays)]
         try:
-            network = self.source.build(ordered)
+            network = self.source.build(ordered, values) if values else self.source.build(ordered)
         except (InvalidValueError, ModelError, UnsupportedError) as error:
             for info, shape in zip(self.inputs, shapes, strict=True):
                 if not feeds.fits(info, shape):
@@ -95,18 +99,27 @@ class Versions:
         outputs = [outputs[i] for i in self._output_order] + outputs[len(self.source.outputs) :]
         return replace(network, graph=Graph(inputs, outputs, network.graph.nodes))
 
-    def get(self, shapes: tuple[Shape, ...]) -> Version:
+    def get(self, shapes: tuple[Shape, ...], arrays: Sequence[Array] = ()) -> Version:
         """Threads that race here may compile twice, but a lock could be held across a fork."""
-        known = self._compiled.get(shapes)
-        version = self._compile(shapes) if known is None else known[1]
-        self._compiled[shapes] = next(self._clock), version
+        key = shapes, *(array.tobytes() for array in self._fixed(arrays))
+        known = self._compiled.get(key)
+        version = self._compile(shapes, arrays) if known is None else known[1]
+        self._compiled[key] = next(self._clock), version
         if len(self._compiled) > MAX_VERSIONS:
             by_last_use = sorted(self._compiled.copy().items(), key=lambda item: item[1][0])
             self._compiled = dict(by_last_use[-MAX_VERSIONS:])
         return version
 
-    def _compile(self, shapes: tuple[Shape, ...]) -> Version:
-        network = self.network(shapes)
+    def _fixed(self, arrays: Sequence[Array]) -> list[Array]:
+        if self.source.fixed_inputs and not arrays:
+            names = [self.inputs[i].name for i in self.source.fixed_inputs]
+            raise InvalidValueError(f"the graph depends on the values of {names}; run it first")
+        return [arrays[i] for i in self.source.fixed_inputs]
+
+    def _compile(self, shapes: tuple[Shape, ...], arrays: Sequence[Array]) -> Version:
+        network = self.network(shapes, arrays)
         executable = self.recipe.options.prepare(network.graph)
         results = tuple((spec.shape, spec.dtype) for spec in executable.outputs)
-        return Version(executable, executable.try_run, results, network.states)
+        # The native entry checks shapes and types, but not that fixed inputs kept their values.
+        try_run = Executable.try_run if self.source.fixed_inputs else executable.try_run
+        return Version(executable, try_run, results, network.states)

@@ -50,6 +50,8 @@ class Source(ABC):
     outputs: tuple[TensorInfo, ...]
     #: Whether `build` may be asked for other sizes than those that the inputs declare.
     resizable: bool = False
+    #: Positions of the inputs whose values shape the graph, such as scales or weights.
+    fixed_inputs: tuple[int, ...] = ()
 
     @property
     def default_shapes(self) -> tuple[Shape, ...]:
@@ -63,5 +65,5 @@ class Source(ABC):
         return {}
 
     @abstractmethod
-    def build(self, shapes: Sequence[Shape]) -> Network:
-        """The network for inputs of these shapes."""
+    def build(self, shapes: Sequence[Shape], values: Sequence[Array] = ()) -> Network:
+        """The network for inputs of these shapes, with one of `values` for each fixed input."""
