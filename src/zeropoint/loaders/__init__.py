@@ -7,11 +7,10 @@ from typing import TypeAlias
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError, ModelError
 
+from .limits import MAX_FILE_BYTES
 from .source import Source
 
 ARITHMETICS = ("default", "litert", "tflite-micro")
-#: Neither format can address more within one file.
-MAX_FILE_BYTES = 2**31
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
