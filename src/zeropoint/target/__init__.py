@@ -1,6 +1,6 @@
 """Instruction sets: what each can do, and which ones this machine runs."""
 
-from .host import host_targets, resolve_target
+from .host import Cpu, host_cpu, host_targets, portable_target, resolve_target
 from .targets import Dot, Target
 
-__all__ = ["Dot", "Target", "host_targets", "resolve_target"]
+__all__ = ["Cpu", "Dot", "Target", "host_cpu", "host_targets", "portable_target", "resolve_target"]

@@ -21,6 +21,7 @@ class Dot:
 
 
 BYTE_QUADS = Dot.of(4, "uint8", "int8", "int32")
+SIGNED_QUADS = Dot.of(4, "int8", "int8", "int32")
 WORD_PAIRS = Dot.of(2, "int16", "int16", "int32")
 
 
@@ -41,6 +42,8 @@ class Target:
     fma: bool = False
     #: Whether there is a matrix tile unit.
     tiles: bool = False
+    #: LLVM's names of the CPU models that this entry is kept for; if empty, it suits any.
+    models: tuple[str, ...] = ()
 
 
 _AVX2 = frozenset(
@@ -49,8 +52,18 @@ _AVX2 = frozenset(
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
 _VBMI = _AVX512 | {"avx512vbmi"}
 _AMX = _VBMI | {"amx-tile", "amx-int8"}
+_NEON = frozenset(("neon",))
+_DOTPROD = _NEON | {"dotprod"}
+_I8MM = _DOTPROD | {"i8mm"}
+_SVE2 = _I8MM | {"sve", "sve2"}
 
-#: Best first. A name may stand twice; the first entry that the CPU supports serves for it.
+
+def _arm(name: str, features: frozenset[str], tune: str, models: tuple[str, ...] = ()) -> Target:
+    return Target(name, "aarch64", features, tune, 16, 32, SIGNED_QUADS, fma=True, models=models)
+
+
+#: Best first. A name may stand twice: the first entry that suits the CPU serves for it, and the
+#: last one suits every CPU of that kind.
 TARGETS = (
     Target("amx", "x86_64", _AMX, "sapphirerapids", 64, 32, BYTE_QUADS, fma=True, tiles=True),
     Target("avx512-vnni", "x86_64", _VBMI, "icelake-server", 64, 32, BYTE_QUADS, fma=True),
@@ -58,5 +71,10 @@ TARGETS = (
     Target("avx-vnni", "x86_64", _AVX2 | {"avxvnni"}, "alderlake", 32, 16, BYTE_QUADS, fma=True),
     Target("avx2", "x86_64", _AVX2, "skylake", 32, 16, fma=True),
     Target("generic", "x86_64"),
+    _arm("sve2", _SVE2, "cortex-a510", models=("cortex-a510", "cortex-a520")),
+    _arm("sve2", _SVE2, "neoverse-v2"),
+    _arm("neon-i8mm", _I8MM, "neoverse-v1"),
+    _arm("neon-dotprod", _DOTPROD, "cortex-a76"),
+    _arm("neon", _NEON, "cortex-a72"),
     Target("generic", "aarch64", registers=32, fma=True),
 )
