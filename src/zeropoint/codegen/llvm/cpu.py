@@ -10,21 +10,27 @@ from llvmlite import binding, ir
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Span, Value, bind, i64, u8
 from zeropoint.target import Target
 
+from .arm import NeonBuilder, Sve2Builder
 from .generic import WORD, GenericBuilder
-from .x86 import AmxBuilder, Avx512Builder, X86Builder
+from .x86 import AmxBuilder, Avx2Builder, Avx512Builder, Sse2Builder
 
 #: Emits a function's body, given the builder and the function's arguments, all machine words.
 Routine = Callable[..., None]
 
 _BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
+#: Each builder with the feature that calls for it, the most capable first.
+_BUILDERS: dict[str, type[GenericBuilder]] = {
+    "amx-int8": AmxBuilder,
+    "avx512bw": Avx512Builder,
+    "avx2": Avx2Builder,
+    "sve2": Sve2Builder,
+    "neon": NeonBuilder,
+}
 
 
 def builder_class(target: Target) -> type[GenericBuilder]:
-    if target.arch != "x86_64":
-        return GenericBuilder
-    if target.tiles:
-        return AmxBuilder
-    return Avx512Builder if target.vector_bytes == 64 else X86Builder
+    baseline = Sse2Builder if target.arch == "x86_64" else GenericBuilder
+    return next((b for feature, b in _BUILDERS.items() if feature in target.features), baseline)
 
 
 @functools.cache

@@ -12,6 +12,9 @@ from zeropoint.lang import (
     Size,
     Value,
     boolean,
+    f16,
+    f32,
+    f64,
     i8,
     i16,
     i32,
@@ -19,20 +22,23 @@ from zeropoint.lang import (
     u8,
     u16,
     u64,
+    unsigned,
 )
 from zeropoint.lang.types import DType
 from zeropoint.target import Target
 
+from . import half
 from .core import VOID, llvm_type, mangled
 from .generic import GenericBuilder
+from .shuffling import ShufflingBuilder
 
 #: Per register width, the pattern of an intrinsic's name.
 _FAMILY = {16: "llvm.x86.sse2.{}", 32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
 _PACKS = {i16: "packssdw", u16: "packusdw", i8: "packsswb", u8: "packuswb"}
 
 
-class X86Builder(GenericBuilder):
-    """SSE2 and AVX2."""
+class Sse2Builder(ShufflingBuilder):
+    """What every 64-bit x86 CPU has."""
 
     def attributes(self) -> dict[str, str]:
         bits = str(8 * self.target.vector_bytes)
@@ -41,6 +47,16 @@ class X86Builder(GenericBuilder):
     def pause(self) -> None:
         self.invoke("llvm.x86.sse2.pause", VOID)
 
+    def cast(self, value: Value, dtype: DType) -> Value:
+        if f16 not in (value.dtype, dtype):
+            return super().cast(value, dtype)
+        if f32 not in (value.dtype, dtype):
+            single = half.round_to_odd(self, value) if value.dtype == f64 else value.cast(f32)
+            return single.cast(dtype)
+        if "f16c" in self.target.features:
+            return super().cast(value, dtype)
+        return half.to_half(self, value) if dtype == f16 else half.from_half(self, value)
+
     def round(self, value: Value) -> Value:
         return self.piecewise(self._convert, value)
 
@@ -48,30 +64,14 @@ class X86Builder(GenericBuilder):
         name = "llvm.x86.sse2.cvtps2dq" if register.lanes == 4 else "llvm.x86.avx.cvt.ps2dq.256"
         return self.intrinsic(name, i32, register.lanes, register)
 
-    def _pack(self, parts: list[Value], dtype: DType) -> list[Value]:
-        """Saturate pairs of registers into one. Each 16 bytes take half from either."""
+    def pack(self, low: Value, high: Value, dtype: DType) -> Value:
         width = self.target.vector_bytes
+        if width == 16 and dtype == u16:
+            # SSE2 packs only to signed words.
+            centred = (self.max(part, 0) - 2**15 for part in (low, high))
+            return self.pack(next(centred), next(centred), i16).view(u16) ^ 2**15
         name = _FAMILY[width].format(_PACKS[dtype]) + (".128" if width == 16 else "")
-        pairs = zip(parts[::2], parts[1::2] + parts[-1:], strict=False)
-        return [self.intrinsic(name, dtype, self.lanes(dtype), a, b) for a, b in pairs]
-
-    def narrow(self, value: Value, dtype: DType, offset: Value | int = 0) -> Value:
-        if value.dtype not in (i16, i32) or dtype.itemsize != 1 or value.lanes == 1:
-            return super().narrow(value, dtype, offset)
-        lanes = self.lanes(value.dtype)
-        parts = value.repeat(-(-value.lanes // lanes) * lanes).split(lanes)
-        if value.dtype == i32:
-            parts = self._pack(parts, i16)
-        if isinstance(offset, Value) or offset:
-            # Whatever saturates in 16 bits saturates in 8 too, with or without the offset.
-            shift = offset.cast(i16) if isinstance(offset, Value) else offset
-            shifts = self.value(shift, i16, self.lanes(i16))
-            parts = [self.overloaded("llvm.sadd.sat", part, shifts) for part in parts]
-        # Undo the packs' order: a run of 16 source bytes lands beside those of its neighbours.
-        ratio = value.dtype.itemsize
-        order = np.arange(self.target.vector_bytes).reshape(-1, ratio, 16 // ratio).swapaxes(0, 1)
-        packed = self._pack(parts, dtype)
-        return self.concat([part.shuffle(order.ravel()) for part in packed])[: value.lanes]
+        return self.intrinsic(name, dtype, self.lanes(dtype), low, high)
 
     def dot(self, total: Value, a: Value, b: Value) -> Value:
         depth, vnni = a.lanes // total.lanes, self.target.dot.depth == 4
@@ -91,30 +91,98 @@ class X86Builder(GenericBuilder):
         name = f"llvm.x86.avx512.{instruction}.{8 * self.target.vector_bytes}"
         return self.intrinsic(name, i32, total.lanes, total, a, b)
 
+    def look_up_bytes(self, table: Pointer, codes: Value) -> Value:
+        return GenericBuilder.lookup(self, table, codes)
+
+
+class Avx2Builder(Sse2Builder):
+    """Adds byte shuffles, gathers, and masked access to whole 4-byte words."""
+
     def lookup(self, table: Pointer, codes: Value) -> Value:
-        shuffles = "ssse3" in self.target.features and codes.lanes > 1
-        if shuffles and codes.dtype.itemsize == table.dtype.itemsize == 1:
-            entries = table.view(u8)
-            found = self.piecewise(lambda part: self._look_up(entries, part), codes.view(u8))
-            return found.view(table.dtype)
-        return super().lookup(table, codes)
+        size = table.dtype.itemsize
+        shuffled = size == codes.dtype.itemsize == 1
+        # A gather reads 4 bytes for each entry, and so past the end of narrower ones.
+        gathered = size == 4 or (size < 4 and table.padded)
+        if shuffled or not gathered or codes.lanes < 4:
+            return super().lookup(table, codes)
+        indices = codes.view(unsigned(codes.dtype)).cast(i32)
+        words = self.piecewise(lambda part: self._gather(table, part), indices)
+        return words.cast(unsigned(table.dtype)).view(table.dtype)
 
-    def _look_up(self, table: Pointer, codes: Value) -> Value:
-        """Shuffle each row of 16 entries by the low nibble, and pick by the high one's bits."""
-        name = _FAMILY[self.target.vector_bytes].format("pshuf.b")
-        low = codes & 15
-        rows = [
-            self.intrinsic(name, u8, low.lanes, table.load(start, 16).repeat(low.lanes), low)
-            for start in range(0, 256, 16)
-        ]
-        for bit in range(4, 8):
-            is_set = (codes.view(u16) << (7 - bit)).view(i8) < 0
-            rows = [self.select(is_set, b, a) for a, b in zip(rows[::2], rows[1::2], strict=True)]
-        return rows[0]
+    def _gather(self, table: Pointer, indices: Value) -> Value:
+        zero, every_lane = self.value(0, i32, 8), self.value(-1, i32, 8)
+        scale = self.constant(table.dtype.itemsize, i8)
+        return self._access("llvm.x86.avx2.gather.d.d.256", zero, table, indices, every_lane, scale)
+
+    def _access(self, name: str, *operands: Value | Pointer) -> Value:
+        """Call an intrinsic that reads memory and gives a register of 4-byte words."""
+        lanes = self.lanes(i32)
+        handles = (operand.handle for operand in operands)
+        return Value(self, self.invoke(name, llvm_type(i32, lanes), *handles), i32, lanes)
+
+    def look_up_bytes(self, table: Pointer, codes: Value) -> Value:
+        """Shuffle each row of 16 entries by the low nibble; the top bit picks a half.
+
+        A shuffle gives 0 for a negative index, so an index that falls by 16 each row takes part
+        up to its own row. Each row holds its difference from the one before, and these add up.
+        """
+        rows = [table.load(start, 16).repeat(32) for start in range(0, 256, 16)]
+        changes = [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+
+        def shuffle(row: int, index: Value) -> Value:
+            return self.intrinsic("llvm.x86.avx2.pshuf.b", u8, 32, changes[row], index)
+
+        def look_up(part: Value) -> Value:
+            index = part & 127
+            low, high = shuffle(0, index), shuffle(8, index)
+            for row in range(1, 8):
+                index = self.overloaded("llvm.ssub.sat", index, self.value(16, u8, 32))
+                low, high = low ^ shuffle(row, index), high ^ shuffle(8 + row, index)
+            return self.select(part.view(i8) < 0, high, low)
+
+        return self.piecewise(look_up, codes)
+
+    def load_masked(self, pointer: Pointer, mask: Value, fill: Value) -> Value:
+        arguments = pointer.handle, mask.handle, fill.handle
+        loaded = self.invoke(f"llvm.masked.load.{mangled(fill)}.p0", fill.handle.type, *arguments)
+        return Value(self, loaded, fill.dtype, fill.lanes)
+
+    def store_masked(self, pointer: Pointer, mask: Value, value: Value) -> None:
+        arguments = value.handle, pointer.handle, mask.handle
+        self.invoke(f"llvm.masked.store.{mangled(value)}.p0", VOID, *arguments)
+
+    def load_part(
+        self, pointer: Pointer, skip: Size | None, count: Size | None, fill: Value
+    ) -> Value:
+        size = fill.lanes * fill.dtype.itemsize
+        static = not isinstance(skip, Value) and not isinstance(count, Value)
+        if pointer.padded or static or size % 16:
+            return super().load_part(pointer, skip, count, fill)
+        live = self.lane_mask(fill.lanes, skip, count)
+        if fill.dtype.itemsize >= 4:
+            return self.load_masked(pointer, live, fill)
+        if skip is not None or not isinstance(count, Value):
+            return super().load_part(pointer, skip, count, fill)
+        # Going through the stack would stall: a wide load cannot take its bytes from several
+        # narrow stores. So whole words come masked, and the last 1 to 3 bytes one by one.
+        source, length = pointer.view(u8), self.clamp(count * fill.dtype.itemsize, 0, size)
+        last_word = self.var(self.constant(0, i32))
+        with self.when((length & 3).ne(0)):
+            for i, place in enumerate(_loose_bytes(length)):
+                last_word.set(last_word.get() | source.load(place).cast(i32) << 8 * i)
+        whole = self.iota(size // 4) < (length >> 2).cast(i32)
+        words = self.load_masked(source, whole, last_word.get().repeat(size // 4))
+        return self.choose(live, words.view(fill.dtype), fill)
 
 
-class Avx512Builder(X86Builder):
-    """Adds masked memory access and, with VBMI, full-width byte shuffles."""
+def _loose_bytes(length: Value) -> tuple[Value, Value, Value]:
+    """The offsets of the bytes after the last whole word. The last repeats, to make three."""
+    first = length & -4
+    return first, first + ((length & 3) >> 1), length - 1
+
+
+class Avx512Builder(Avx2Builder):
+    """Adds masked access to single bytes, and shuffles across the whole register."""
 
     def _convert(self, register: Value) -> Value:
         every_lane, nearest_even = self.constant(-1, i16), self.constant(8, i32)
@@ -143,26 +211,52 @@ class Avx512Builder(X86Builder):
     ) -> Value:
         if fill.lanes == 1:
             return super().load_part(pointer, skip, count, fill)
-        arguments = pointer.handle, self.lane_mask(fill.lanes, skip, count).handle, fill.handle
-        loaded = self.invoke(f"llvm.masked.load.{mangled(fill)}.p0", fill.handle.type, *arguments)
-        return Value(self, loaded, fill.dtype, fill.lanes)
+        return self.load_masked(pointer, self.lane_mask(fill.lanes, skip, count), fill)
 
     def store_part(self, pointer: Pointer, value: Value, count: Size) -> None:
         if value.lanes == 1 or (isinstance(count, int) and count.bit_count() == 1):
             super().store_part(pointer, value, count)
-            return
-        arguments = value.handle, pointer.handle, self.lane_mask(value.lanes, None, count).handle
-        self.invoke(f"llvm.masked.store.{mangled(value)}.p0", VOID, *arguments)
+        else:
+            self.store_masked(pointer, self.lane_mask(value.lanes, None, count), value)
 
-    def _look_up(self, table: Pointer, codes: Value) -> Value:
-        if "avx512vbmi" not in self.target.features:
-            return super()._look_up(table, codes)
-        quarters = [table.load(start, 64) for start in range(0, 256, 64)]
-        low, high = (
-            self.intrinsic("llvm.x86.avx512.vpermi2var.qi.512", u8, 64, a, codes, b)
-            for a, b in (quarters[:2], quarters[2:])
+    def lookup(self, table: Pointer, codes: Value) -> Value:
+        if (codes.dtype.itemsize, table.dtype.itemsize) != (1, 2) or codes.lanes < 4:
+            return super().lookup(table, codes)
+        entries, indices = table.view(u16), codes.view(u8).cast(u16)
+        return self.piecewise(lambda part: self._permute(entries, 256, part), indices).view(
+            table.dtype
         )
-        return self.select(codes.view(i8) < 0, high, low)
+
+    def _gather(self, table: Pointer, indices: Value) -> Value:
+        zero, every_lane = self.value(0, i32, 16), self.value(True, boolean, 16)
+        scale = self.constant(table.dtype.itemsize, i32)
+        name = "llvm.x86.avx512.mask.gather.dpi.512"
+        return self._access(name, zero, table, indices, every_lane, scale)
+
+    def look_up_bytes(self, table: Pointer, codes: Value) -> Value:
+        if "avx512vbmi" in self.target.features:
+            return self.piecewise(lambda part: self._permute(table, 256, part), codes)
+
+        def look_up(part: Value) -> Value:
+            """Fetch the pair of entries that holds each code's own, then move that into place."""
+            pairs, words = table.view(u16), part.view(u16)
+            even, odd = (self._permute(pairs, 128, words >> shift) for shift in (1, 9))
+            odd_lanes = self.constant([0, 1] * 32, boolean)
+            first = self.select(odd_lanes, (odd << 8).view(u8), even.view(u8))
+            second = self.select(odd_lanes, odd.view(u8), (even >> 8).view(u8))
+            return self.select((part & 1).ne(0), second, first)
+
+        return self.piecewise(look_up, codes)
+
+    def _permute(self, table: Pointer, entries: int, indices: Value) -> Value:
+        """A table's bytes or words at a register of indices, taken modulo its `entries`."""
+        lanes, middle = indices.lanes, entries // 2
+        if middle == lanes:
+            name = f"llvm.x86.avx512.vpermi2var.{'qi' if lanes == 64 else 'hi'}.512"
+            low, high = table.load(0, lanes), table.load(lanes, lanes)
+            return self.intrinsic(name, indices.dtype, lanes, low, indices, high)
+        low, high = (self._permute(table + start, middle, indices) for start in (0, middle))
+        return self.select((indices & middle).ne(0), high, low)
 
 
 class AmxBuilder(Avx512Builder):

@@ -1,0 +1,51 @@
+"""What x86 and Arm share: narrowing by saturating packs, and tables by byte shuffles."""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from zeropoint.lang import Pointer, Value, i16, i32, u8
+from zeropoint.lang.types import DType
+
+from .generic import GenericBuilder
+
+
+class ShufflingBuilder(GenericBuilder):
+    @abstractmethod
+    def pack(self, low: Value, high: Value, dtype: DType) -> Value:
+        """Saturate two signed registers into one. Each 16 bytes take half from either."""
+
+    @abstractmethod
+    def look_up_bytes(self, table: Pointer, codes: Value) -> Value:
+        """`lookup` of uint8 codes in a table of uint8."""
+
+    def _pack_all(self, parts: list[Value], dtype: DType) -> list[Value]:
+        pairs = zip(parts[::2], parts[1::2] + parts[-1:], strict=False)
+        return [self.pack(low, high, dtype) for low, high in pairs]
+
+    def narrow(self, value: Value, dtype: DType, offset: Value | int = 0) -> Value:
+        ratio = value.dtype.itemsize // dtype.itemsize
+        if value.dtype not in (i16, i32) or ratio < 2 or value.lanes == 1:
+            return super().narrow(value, dtype, offset)
+        shifted = isinstance(offset, Value) or offset != 0
+        if shifted and dtype.itemsize == 2:
+            value = self.clamp(value, -(2**17), 2**17) + offset
+        lanes = self.lanes(value.dtype)
+        parts = value.repeat(-(-value.lanes // lanes) * lanes).split(lanes)
+        if ratio == 4:
+            parts = self._pack_all(parts, i16)
+        if shifted and dtype.itemsize == 1:
+            # Whatever saturates in 16 bits saturates in 8 too, with or without the offset.
+            shift = offset.cast(i16) if isinstance(offset, Value) else offset
+            shifts = self.value(shift, i16, self.lanes(i16))
+            parts = [self.overloaded("llvm.sadd.sat", part, shifts) for part in parts]
+        # Undo the packs' order: a run of 16 source bytes lands beside those of its neighbours.
+        runs = np.arange(self.lanes(dtype)).reshape(-1, ratio, 16 // value.dtype.itemsize)
+        order = runs.swapaxes(0, 1).ravel()
+        packed = self._pack_all(parts, dtype)
+        return self.concat([part.shuffle(order) for part in packed])[: value.lanes]
+
+    def lookup(self, table: Pointer, codes: Value) -> Value:
+        if not codes.dtype.itemsize == table.dtype.itemsize == 1 or codes.lanes < 4:
+            return super().lookup(table, codes)
+        return self.look_up_bytes(table.view(u8), codes.view(u8)).view(table.dtype)
