@@ -6,7 +6,7 @@ import pytest
 
 from zeropoint.target import host_targets
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 
 
 def pytest_generate_tests(metafunc):

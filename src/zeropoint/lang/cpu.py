@@ -123,6 +123,10 @@ class CpuBuilder(Builder):
     def publish(self, pointer: Pointer, value: Operand) -> None:
         """A store that becomes visible after all earlier writes."""
 
+    @abstractmethod
+    def ticks(self) -> Value:
+        """A counter that runs at a steady rate."""
+
     def pause(self) -> None:
         """Tell the core that this thread is spinning."""
 

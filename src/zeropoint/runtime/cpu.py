@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import time
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -98,6 +99,8 @@ class CpuExecutable(Executable):
         ]
         parameters = [self._parameter(spec, 0) for spec in self.inputs]
         parameters += [self._parameter(spec, routines.WRITEABLE) for spec in self.outputs]
+        self._calls = calls
+        self._call_steps = [call.step for item in items for call in item]
         self._fields = _process_fields() | {
             Job.PARAMETERS: self._table(parameters),
             Job.PARAMETER_COUNT: len(parameters),
@@ -130,7 +133,7 @@ class CpuExecutable(Executable):
         dtype, flags = id(_canonical(spec.dtype)), flags | routines.C_CONTIGUOUS
         return dtype, flags, spec.nbytes, len(spec.shape), self._table(spec.shape)
 
-    def _new_job(self) -> Callable[..., bool]:
+    def _new_job(self) -> Any:
         scratch = round_up(2 * self._margin + self._arena_bytes, 8 * LINE)
         memory = allocate(scratch + self._threads * self._scratch_bytes)
         stride = round_up(FIRST_ARRAY + len(self.inputs) + len(self.outputs), LINE)
@@ -148,6 +151,29 @@ class CpuExecutable(Executable):
         job = record.view(_JobRecord)
         job.keeps = [memory, self._keeps]
         return _builtin_maker()(job)
+
+    def profile(self, inputs: Sequence[Array], runs: int = 20) -> list[float]:
+        """The median seconds that each step takes within a run on one thread."""
+        sources = [np.asarray(array, order="C").view(_canonical(array.dtype)) for array in inputs]
+        outputs = [np.empty(spec.shape, _canonical(spec.dtype)) for spec in self.outputs]
+        job = self._new_job()
+        clock = np.zeros(len(self._calls) + 1, np.int64)
+        ticks = address(clock)
+        # Between the program's calls go others that read the clock.
+        stamps = [
+            (routine(routines.read_clock).address, ticks + 8 * i, 0, 0, 0, 0)
+            for i in range(len(clock))
+        ]
+        calls = np.array([*chain.from_iterable(zip(stamps, self._calls, strict=False)), stamps[-1]])
+        job.__self__[[Job.CALLS, Job.CALL_COUNT, Job.POOL]] = address(calls), len(calls), 0
+        samples, times = [], []
+        for _ in range(runs + 1):
+            job(*sources, *outputs)
+            samples.append(clock.copy())
+            times.append(time.perf_counter())
+        seconds_per_tick = (times[-1] - times[0]) / max(samples[-1][-1] - samples[0][-1], 1)
+        durations = np.median(np.diff(samples[1:]), axis=0) * seconds_per_tick
+        return list(np.bincount(self._call_steps, durations, len(self.steps)).tolist())
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if self._pool is not None:

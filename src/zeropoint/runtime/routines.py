@@ -122,6 +122,11 @@ def wake(k: CpuBuilder, address: Value, threads: Value, unlock: Value) -> None:
             k.call(unlock, mailbox.load(Mailbox.BELL))
 
 
+def read_clock(k: CpuBuilder, bases: Value, destination: Value) -> None:
+    """Called like a kernel, it stores the time where a kernel has its arguments."""
+    _record(k, destination).store(0, k.ticks())
+
+
 def _run(k: CpuBuilder, job: Pointer) -> None:
     """Run with the pool's workers or, if there are none or they are taken, alone."""
     address = job.load(Job.POOL)

@@ -116,6 +116,10 @@ class GenericBuilder(LlvmBuilder, CpuBuilder):
         self.ir.ret(self._word(result))
         self.ir.position_at_end(self.function.append_basic_block())
 
+    def ticks(self) -> Value:
+        # The time stamp counter on x86, and the virtual timer on Arm.
+        return self.intrinsic("llvm.readcyclecounter", i64, 1)
+
     def _typed(self, pointer: Pointer) -> Any:
         """llvmlite's atomics still ask for typed pointers."""
         return self.ir.inttoptr(self._word(pointer), WORD.as_pointer())
