@@ -1,0 +1,7 @@
+"""The .tflite format. Importing a module of converters enters them in `CONVERTERS`."""
+
+from . import elementwise, movement, products, spatial  # noqa: F401
+from .layer import CONVERTERS
+from .source import TfliteSource, read_tflite
+
+__all__ = ["CONVERTERS", "TfliteSource", "read_tflite"]

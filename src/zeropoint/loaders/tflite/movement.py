@@ -1,0 +1,262 @@
+"""Data movement and shape arithmetic. Shapes are constants, so the latter folds away."""
+
+import numpy as np
+
+from zeropoint.ir import Tensor, constant
+from zeropoint.ops import movement
+from zeropoint.ops.movement import Broadcast, Gather, GatherND, move, reshape, take_slices
+from zeropoint.ops.window import Pair
+
+from .elementwise import activate
+from .file import MAX_OPERANDS
+from .layer import Layer, converter, describe, is_index
+
+_INDICES = "A negative index counts from the end, and one out of range takes the nearest end."
+
+
+def _pairs(layer: Layer, position: int, count: int) -> list[Pair]:
+    values = layer.integers(position, 2 * count)
+    if min(values, default=0) < 0:
+        layer.invalid(f"input {position} must not be negative, got {values}")
+    return list(zip(values[::2], values[1::2], strict=True))
+
+
+def _shape_constant(layer: Layer, values: object) -> Tensor:
+    if not is_index(layer.out):
+        layer.unsupported(f"it gives {describe(layer.out)}")
+    return constant(np.array(values, np.int64).astype(layer.out.dtype))
+
+
+@converter("SHAPE")
+def _shape(layer: Layer) -> Tensor:
+    return _shape_constant(layer, layer.input().shape)
+
+
+@converter("RANK")
+def _rank(layer: Layer) -> Tensor:
+    return _shape_constant(layer, len(layer.input().shape))
+
+
+@converter("RANGE", note="Integers known before the model runs.")
+def _range(layer: Layer) -> Tensor:
+    if not is_index(layer.input().spec):
+        layer.unsupported(f"it is not defined on {describe(layer.input().spec)}")
+    start, stop, step = (layer.integers(i, 1)[0] for i in range(3))
+    if step == 0 or (stop - start) // step > MAX_OPERANDS**2:
+        layer.invalid(f"cannot count from {start} to {stop} in steps of {step}")
+    return _shape_constant(layer, range(start, stop, step))
+
+
+@converter("FILL")
+def _fill(layer: Layer) -> Tensor:
+    value = reshape(layer.graph, layer.input(1), ())
+    return move(layer.graph, Broadcast(tuple(layer.integers(0))), value)
+
+
+@converter("ZEROS_LIKE")
+def _zeros_like(layer: Layer) -> Tensor:
+    x = layer.input()
+    return move(layer.graph, Broadcast(x.shape), constant(np.zeros((), x.dtype)))
+
+
+@converter("BROADCAST_TO")
+def _broadcast_to(layer: Layer) -> Tensor:
+    return move(layer.graph, Broadcast(tuple(layer.integers(1))), layer.input())
+
+
+@converter("RESHAPE")
+def _reshape(layer: Layer) -> Tensor:
+    shape = layer.optional(1)
+    if shape is not None and len(shape.shape) == 1:
+        return reshape(layer.graph, layer.input(), layer.integers(1))
+    # Old files keep the shape in the options, and write a scalar's as [0].
+    sizes = layer.options["new_shape"] or ()
+    return reshape(layer.graph, layer.input(), () if sizes == (0,) else sizes)
+
+
+@converter("SQUEEZE")
+def _squeeze(layer: Layer) -> Tensor:
+    x = layer.input()
+    dropped = {layer.axis(axis, len(x.shape)) for axis in layer.options["squeeze_dims"] or ()}
+    if any(x.shape[axis] != 1 for axis in dropped):
+        layer.invalid(f"cannot drop the axes {sorted(dropped)} of shape {x.shape}")
+    dropped = dropped or {axis for axis, size in enumerate(x.shape) if size == 1}
+    return reshape(layer.graph, x, (n for axis, n in enumerate(x.shape) if axis not in dropped))
+
+
+@converter("EXPAND_DIMS")
+def _expand_dims(layer: Layer) -> Tensor:
+    x = layer.input()
+    axis = layer.axis(layer.integers(1, 1)[0], len(x.shape) + 1)
+    return reshape(layer.graph, x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+@converter("TRANSPOSE")
+def _transpose(layer: Layer) -> Tensor:
+    return movement.transpose(layer.graph, layer.input(), layer.integers(1))
+
+
+@converter("REVERSE_V2")
+def _reverse(layer: Layer) -> Tensor:
+    x = layer.input()
+    axes = {layer.axis(axis, len(x.shape)) for axis in layer.integers(1)}
+    steps = [slice(None, None, -1 if axis in axes else 1) for axis in range(len(x.shape))]
+    return take_slices(layer.graph, x, steps)
+
+
+@converter("SLICE")
+def _slice(layer: Layer) -> Tensor:
+    x = layer.input()
+    starts, sizes = (layer.integers(i, len(x.shape)) for i in (1, 2))
+    slices = []
+    for start, size, whole in zip(starts, sizes, x.shape, strict=True):
+        stop = whole if size == -1 else start + size
+        if not 0 <= start <= stop <= whole:
+            layer.invalid(f"sizes {sizes} from {starts} do not lie within shape {x.shape}")
+        slices.append(slice(start, stop))
+    return take_slices(layer.graph, x, slices)
+
+
+@converter("STRIDED_SLICE")
+def _strided_slice(layer: Layer) -> Tensor:
+    x, starts = layer.input(), layer.integers(1)
+    stops, steps = (layer.integers(i, len(starts)) for i in (2, 3))
+    if 0 in steps:
+        layer.invalid(f"strides {steps} must not be zero")
+
+    def flagged(mask: str, entry: int) -> bool:
+        return bool(layer.options[f"{mask}_mask"] >> entry & 1)
+
+    slices: list[slice] = []
+    shape: list[int] = []
+    for entry, (start, stop, step) in enumerate(zip(starts, stops, steps, strict=True)):
+        left = x.shape[len(slices) :]
+        if flagged("ellipsis", entry):
+            later = sum(not flagged("new_axis", i) for i in range(entry + 1, len(starts)))
+            kept = left[: max(len(left) - later, 0)]
+            slices += [slice(None)] * len(kept)
+            shape += kept
+        elif flagged("new_axis", entry):
+            shape.append(1)
+        elif not left:
+            layer.invalid(f"{len(starts)} entries are too many for shape {x.shape}")
+        elif flagged("shrink_axis", entry):
+            index = 0 if flagged("begin", entry) else start
+            if not -left[0] <= index < left[0]:
+                layer.invalid(f"index {index} lies outside axis {len(slices)} of {x.shape}")
+            slices.append(slice(index, index + 1 or None))
+        else:
+            part = slice(None if flagged("begin", entry) else start, None, step)
+            if layer.options["offset"]:
+                stop += part.indices(left[0])[0]
+            slices.append(slice(part.start, None if flagged("end", entry) else stop, step))
+            shape.append(len(range(left[0])[slices[-1]]))
+    shape += x.shape[len(slices) :]
+    return reshape(layer.graph, take_slices(layer.graph, x, slices), shape)
+
+
+def _split_evenly(layer: Layer, x: Tensor, axis: int) -> list[Tensor]:
+    parts = len(layer.operator.outputs)
+    if parts == 0 or x.shape[axis] % parts:
+        layer.invalid(f"cannot split axis {axis} of {x.shape} into {parts} equal parts")
+    return movement.split(layer.graph, x, [x.shape[axis] // parts] * parts, axis)
+
+
+@converter("SPLIT")
+def _split(layer: Layer) -> list[Tensor]:
+    x = layer.input(1)
+    return _split_evenly(layer, x, layer.axis(layer.integers(0, 1)[0], len(x.shape)))
+
+
+@converter("SPLIT_V")
+def _split_v(layer: Layer) -> list[Tensor]:
+    x, sizes = layer.input(), layer.integers(1)
+    axis = layer.axis(layer.integers(2, 1)[0], len(x.shape))
+    if -1 in sizes:
+        sizes[sizes.index(-1)] = x.shape[axis] - sum(sizes) - 1
+    return movement.split(layer.graph, x, sizes, axis)
+
+
+@converter("UNPACK")
+def _unpack(layer: Layer) -> list[Tensor]:
+    x = layer.input()
+    axis = layer.axis(layer.options["axis"], len(x.shape))
+    if x.shape[axis] != len(layer.operator.outputs):
+        layer.invalid(f"axis {axis} of {x.shape} does not give {len(layer.operator.outputs)} parts")
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    return [reshape(layer.graph, part, shape) for part in _split_evenly(layer, x, axis)]
+
+
+@converter("CONCATENATION")
+def _concatenation(layer: Layer) -> Tensor:
+    parts = [layer.relabel(x, layer.out) for x in layer.inputs()]
+    axis = layer.axis(layer.options["axis"], len(parts[0].shape))
+    return activate(layer, movement.concatenate(layer.graph, parts, axis))
+
+
+@converter("PACK")
+def _pack(layer: Layer) -> Tensor:
+    parts = [layer.relabel(x, layer.out) for x in layer.inputs()]
+    axis = layer.axis(layer.options["axis"], len(parts[0].shape) + 1)
+    return movement.stack(layer.graph, parts, axis)
+
+
+@converter("PAD", "PADV2")
+def _pad(layer: Layer) -> Tensor:
+    x, fill, value = layer.relabel(layer.input(), layer.out), layer.optional(2), 0
+    if fill is not None:
+        if fill.spec.size != 1 or fill.dtype != x.dtype:
+            layer.invalid(f"the value to pad with must be one {x.dtype}, got {fill.spec}")
+        if fill.data is None:
+            layer.unsupported("the value to pad with must be known before the model runs")
+        # The value is a code of the output, whatever its own quantization says.
+        value = (fill.data.item() - x.spec.zero_point) * (x.spec.scale if x.quant else 1)
+    return movement.pad(layer.graph, x, _pairs(layer, 1, len(x.shape)), value=value)
+
+
+@converter("MIRROR_PAD")
+def _mirror_pad(layer: Layer) -> Tensor:
+    x, symmetric = layer.input(), layer.options["mode"] == 1
+    widths = _pairs(layer, 1, len(x.shape))
+    for pair, size in zip(widths, x.shape, strict=True):
+        if max(pair) > max(size - 1 + symmetric, 0):
+            layer.invalid(f"cannot mirror {widths} elements of shape {x.shape}")
+    return movement.pad(layer.graph, x, widths, "symmetric" if symmetric else "reflect")
+
+
+@converter("TILE")
+def _tile(layer: Layer) -> Tensor:
+    return movement.tile(layer.graph, layer.input(), layer.integers(1))
+
+
+@converter("DEPTH_TO_SPACE")
+def _depth_to_space(layer: Layer) -> Tensor:
+    return movement.depth_to_space(layer.graph, layer.input(), (layer.options["block_size"],) * 2)
+
+
+@converter("SPACE_TO_DEPTH")
+def _space_to_depth(layer: Layer) -> Tensor:
+    return movement.space_to_depth(layer.graph, layer.input(), (layer.options["block_size"],) * 2)
+
+
+@converter("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
+def _batch_and_space(layer: Layer) -> Tensor:
+    x, block = layer.input(), layer.integers(1)
+    if not 0 < len(block) < len(x.shape):
+        layer.invalid(f"block {block} does not fit shape {x.shape}")
+    to_batch = layer.operator.name == "SPACE_TO_BATCH_ND"
+    build = movement.space_to_batch if to_batch else movement.batch_to_space
+    return build(layer.graph, layer.relabel(x, layer.out), block, _pairs(layer, 2, len(block)))
+
+
+@converter("GATHER", note=_INDICES)
+def _gather(layer: Layer) -> Tensor:
+    x, indices, batch = layer.input(), layer.input(1), layer.options["batch_dims"]
+    batch = layer.axis(batch, len(indices.shape)) if batch < 0 else batch
+    op = Gather(layer.axis(layer.options["axis"], len(x.shape)), batch)
+    return move(layer.graph, op, x, indices)
+
+
+@converter("GATHER_ND", note=_INDICES)
+def _gather_nd(layer: Layer) -> Tensor:
+    return move(layer.graph, GatherND(), layer.input(), layer.input(1))

@@ -1,0 +1,53 @@
+"""A .tflite file as a `Source`."""
+
+from collections.abc import Sequence
+
+from zeropoint.loaders.source import Network, Signature, Source, TensorInfo
+from zeropoint.quant import Array, Shape
+
+from .file import File
+from .network import NetworkBuilder
+
+
+class TfliteSource(Source):
+    """One subgraph of a file."""
+
+    resizable = True
+
+    def __init__(self, file: File, arithmetic: str, index: int = 0) -> None:
+        self._file, self._arithmetic, self._index = file, arithmetic, index
+        self.subgraph = file.subgraph(index)
+        self.inputs = tuple(map(self._info, self.subgraph.inputs))
+        self.outputs = tuple(map(self._info, self.subgraph.outputs))
+
+    def _info(self, index: int) -> TensorInfo:
+        tensor = self.subgraph.tensors[index]
+        sizes = zip(tensor.shape, tensor.shape_signature, strict=True)
+        shape = tuple(None if promised < 0 else size for size, promised in sizes)
+        return TensorInfo(tensor.name, shape, tensor.dtype, tensor.quant)
+
+    @property
+    def default_shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.subgraph.tensors[index].shape for index in self.subgraph.inputs)
+
+    @property
+    def signatures(self) -> dict[str, Signature]:
+        sources, signatures = {self._index: self}, {}
+        for key, entry in self._file.signatures.items():
+            if entry.subgraph not in sources:
+                sources[entry.subgraph] = TfliteSource(self._file, self._arithmetic, entry.subgraph)
+            source = sources[entry.subgraph]
+            signatures[key] = Signature(
+                source,
+                {name: source.subgraph.inputs.index(i) for name, i in entry.inputs.items()},
+                {name: source.subgraph.outputs.index(i) for name, i in entry.outputs.items()},
+            )
+        return signatures
+
+    def build(self, shapes: Sequence[Shape], values: Sequence[Array] = ()) -> Network:
+        return NetworkBuilder(self.subgraph, self._arithmetic).build(shapes)
+
+
+def read_tflite(data: bytes, arithmetic: str = "default") -> TfliteSource:
+    """Parse and check a file. Its operators are checked when a network is built."""
+    return TfliteSource(File(data), arithmetic)

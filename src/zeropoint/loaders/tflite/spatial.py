@@ -1,0 +1,86 @@
+"""Pooling, reductions, resizing and softmax."""
+
+import numpy as np
+
+from zeropoint.ir import Tensor, constant
+from zeropoint.ops.elementwise import Binary, Unary
+from zeropoint.ops.pool import Pool
+from zeropoint.ops.reduce import Kind, Reduce
+from zeropoint.ops.resize import Resize
+from zeropoint.ops.softmax import Softmax
+
+from .elementwise import activate
+from .layer import Layer, converter, describe, is_index
+
+_REDUCTIONS: dict[str, Kind] = {
+    "MEAN": "mean",
+    "SUM": "sum",
+    "REDUCE_PROD": "prod",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+}
+
+
+@converter("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
+def _pool(layer: Layer) -> Tensor:
+    x, name = layer.image(layer.operand()), layer.operator.name
+    window, stride = layer.pair("filter"), layer.pair("stride")
+    padding = layer.padding(x.shape[1:], window)
+    if name == "AVERAGE_POOL_2D" and window == x.shape[1:3] and not any(map(any, padding)):
+        return activate(layer, layer.add(Reduce("mean", (1, 2), keepdims=True), x))
+    pool = Pool(
+        "avg" if name == "AVERAGE_POOL_2D" else "max" if name == "MAX_POOL_2D" else "l2",
+        window=window,
+        stride=stride,
+        padding=padding,
+    )
+    return activate(layer, layer.add(pool, x))
+
+
+@converter(*_REDUCTIONS)
+def _reduce(layer: Layer) -> Tensor:
+    x, kind = layer.operand(integers=True), _REDUCTIONS[layer.operator.name]
+    axes = {layer.axis(axis, len(x.shape)) for axis in layer.integers(1)} if x.shape else ()
+    op = Reduce(kind, tuple(sorted(axes)), bool(layer.options["keep_dims"]))
+    if kind == "mean" and is_index(x.spec):
+        total = layer.add(Reduce("sum", op.axes, op.keepdims), x)
+        return layer.add(Binary("divide"), total, constant(np.array(op.count(x.spec), x.dtype)))
+    return layer.add(op, x)
+
+
+@converter("ARG_MAX", "ARG_MIN")
+def _arg_extreme(layer: Layer) -> Tensor:
+    x = layer.input()
+    if not is_index(layer.out):
+        layer.unsupported(f"it gives {describe(layer.out)}")
+    axis = layer.axis(layer.integers(1, 1)[0], len(x.shape))
+    return layer.add(Reduce("argmax" if layer.operator.name == "ARG_MAX" else "argmin", (axis,)), x)
+
+
+@converter("L2_NORMALIZATION")
+def _l2_normalization(layer: Layer) -> Tensor:
+    x, graph = layer.operand(), layer.graph
+    squares = graph.add(Reduce("sum_squares", (-1,), keepdims=True), x, dtype=np.float32)
+    norm = graph.add(Unary("clip", (1e-6, np.inf)), graph.add(Unary("sqrt"), squares))
+    return activate(layer, layer.add(Binary("divide"), x, norm))
+
+
+@converter("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+def _resize(layer: Layer) -> Tensor:
+    bilinear = layer.operator.name == "RESIZE_BILINEAR"
+    x = layer.relabel(layer.image(layer.operand() if bilinear else layer.input()), layer.out)
+    height, width = layer.integers(1, 2)
+    corners, centres = layer.options["align_corners"], layer.options["half_pixel_centers"]
+    if corners and centres:
+        layer.unsupported("align_corners and half_pixel_centers are both set")
+    coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
+    return layer.add(Resize((height, width), "bilinear" if bilinear else "nearest", coordinates), x)
+
+
+@converter("SOFTMAX", "LOG_SOFTMAX")
+def _softmax(layer: Layer) -> Tensor:
+    x, out = layer.input(), layer.out
+    if out.dtype != np.float32 and out.quant is None:
+        layer.unsupported(f"it gives {describe(out)}")
+    log = layer.operator.name == "LOG_SOFTMAX"
+    return layer.add(Softmax(beta=1.0 if log else layer.options["beta"], log=log), x)
