@@ -1,12 +1,21 @@
 """Where and how a graph runs."""
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from zeropoint.compiler.cpu import compile_for_cpu
-from zeropoint.errors import InvalidValueError
+from zeropoint.compiler.gpu import compile_for_gpu
+from zeropoint.errors import DeviceError, InvalidValueError
 from zeropoint.ir import Graph
 from zeropoint.runtime.cpu import CpuExecutable
 from zeropoint.runtime.executable import Executable, ReferenceExecutable
+from zeropoint.runtime.gpu import dlpack
+from zeropoint.runtime.gpu.array import DeviceArray
+from zeropoint.runtime.gpu.device import DRIVERS, devices_of, find_device, is_gpu
+from zeropoint.runtime.gpu.executable import GpuExecutable
 from zeropoint.target import resolve_target, system
 
 _MAX_THREADS = 1024
@@ -28,6 +37,53 @@ def set_threads(threads: int | None) -> None:
     _default_threads = _checked(threads)
 
 
+def as_array(x: Any) -> Any:
+    """`np.asarray`, except that an array on a GPU stays there, as a `DeviceArray`."""
+    if type(x) is np.ndarray or isinstance(x, DeviceArray):
+        return x
+    if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] == dlpack.CUDA:
+        return DeviceArray.from_dlpack(x)
+    return np.asarray(x)
+
+
+def device_of(*arrays: Any) -> str:
+    """Where an operator on these arrays runs: on the GPU that holds any of them, else "cpu"."""
+    names = sorted({array.device for array in arrays if isinstance(array, DeviceArray)})
+    if len(names) > 1:
+        raise InvalidValueError(
+            f"the arrays are on {' and '.join(names)}; bring them together with .to(...)"
+        )
+    return names[0] if names else "cpu"
+
+
+def to_device(array: Any, device: str) -> Any:
+    """A plain array on the device: itself if it is there already, and otherwise a copy."""
+    array = as_array(array)
+    if isinstance(array, DeviceArray):
+        return array.to(device)
+    return array if device == "cpu" else DeviceArray.from_host(array, find_device(device))
+
+
+def synchronize(device: str) -> None:
+    """Wait for the work queued on a GPU. Only timing needs this: fetching a result waits too."""
+    if device != "cpu":
+        find_device(device).synchronize()
+
+
+def describe_gpus() -> list[tuple[str, str]]:
+    """The name and model of each GPU; for a driver without any, its name and what is missing."""
+    rows = []
+    for driver in DRIVERS:
+        try:
+            rows += [
+                (gpu.name, f"{gpu.model}, {gpu.memory_bytes / 2**30:.1f} GiB")
+                for gpu in devices_of(driver)
+            ]
+        except DeviceError as error:
+            rows.append((driver, f"unavailable: {error}"))
+    return rows
+
+
 @dataclass(frozen=True)
 class Options:
     """The options that `compile` and `load` share."""
@@ -37,14 +93,27 @@ class Options:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        if self.device not in ("cpu", "reference"):
-            raise InvalidValueError(f"device must be 'cpu' or 'reference', got {self.device!r}")
+        if is_gpu(self.device):
+            find_device(self.device)
+        elif self.device not in ("cpu", "reference"):
+            raise InvalidValueError(
+                "device must be 'cpu', 'reference', 'cuda' or 'opencl', the last two also with "
+                f"':N', got {self.device!r}"
+            )
         resolve_target(self.target)
         _checked(self.threads)
 
     def prepare(self, graph: Graph, *, specialised: bool = True) -> Executable:
         if self.device == "reference":
             return ReferenceExecutable(graph)
+        if self.device != "cpu":
+            gpu = find_device(self.device)
+            on_host = functools.partial(
+                replace(self, device="cpu").prepare, specialised=specialised
+            )
+            return GpuExecutable(
+                compile_for_gpu(graph, gpu.target, specialised=specialised), gpu, on_host
+            )
         threads = self.threads or _default_threads or system.usable_cores()
         program = compile_for_cpu(
             graph, resolve_target(self.target), threads, specialised=specialised

@@ -1,0 +1,1 @@
+"""Kernels for GPUs, by family. The same ones serve CUDA and OpenCL."""

@@ -1,0 +1,1 @@
+"""Memory, arrays and programs on GPUs, through CUDA or OpenCL."""
