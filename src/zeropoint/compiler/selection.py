@@ -26,10 +26,10 @@ class Choice(Generic[L]):
 
     def step(self) -> Step:
         site = self.site
-        nodes = tuple(node.op.name for node in (site.node, *site.fused))
-        return Step(
-            self.candidate.name, nodes, self.candidate.reason, site.result.name, site.result.spec
-        )
+        nodes = tuple(name for node in (site.node, *site.fused) for name in node.op.names)
+        techniques = (node.op.technique for node in site.fused if node.op.technique)
+        reason = "; then ".join([self.candidate.reason, *techniques])
+        return Step(self.candidate.name, nodes, reason, site.result.name, site.result.spec)
 
 
 def select(

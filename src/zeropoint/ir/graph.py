@@ -74,6 +74,16 @@ class Op(ABC):
     def name(self) -> str:
         return re.sub(r"(?<!^)(?=[A-Z])", "_", type(self).__name__).lower()
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The operators that this one stands for, as `explain()` lists them."""
+        return (self.name,)
+
+    @property
+    def technique(self) -> str:
+        """How a kernel applies the operator when it is fused, if that is worth telling."""
+        return ""
+
     @abstractmethod
     def infer(self, *inputs: Spec) -> Shape:
         """Validate the inputs and attributes, and return the result's shape."""

@@ -32,7 +32,6 @@ class Site(Arguments, Generic[O]):
     """
 
     node: Node
-    #: A `Target` on the CPU; on other devices, their own description.
     target: Any
     specialised: bool
     #: The tensors that live in the caller's arrays.

@@ -20,6 +20,8 @@ class Arguments(ABC):
     #: Whether the code may depend on this call's sizes and on the ranges of its data. If not,
     #: the same code must serve every scale, zero point, batch, height and width.
     specialised: bool
+    #: A `Target` on the CPU; on other devices, their own description.
+    target: Any
     index: DType = i64
 
     @abstractmethod

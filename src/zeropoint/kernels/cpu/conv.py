@@ -70,7 +70,7 @@ def _cycles(site: Site[Conv], g: Geometry, engine: Engine) -> float:
     if not site.specialised:
         pixels = _TYPICAL_ROW
     panels = g.groups * ceil_div(g.y[3] // g.groups, engine.width)
-    vectors = engine.height * engine.width / site.target.vector_bytes
+    vectors: float = engine.height * engine.width / site.target.vector_bytes
     pieces = engine.height if panels > 1 else vectors
     return ceil_div(pixels, engine.height) * panels * (engine.cycles + 6 * vectors + pieces)
 

@@ -41,7 +41,7 @@ class Filters:
 
     def centred(self) -> Array:
         wide = self.weights.astype(np.result_type(self.weights, np.int16), copy=False)
-        return wide - self.zero_points.astype(wide.dtype).reshape(-1, 1, 1, 1)
+        return np.asarray(wide - self.zero_points.astype(wide.dtype).reshape(-1, 1, 1, 1))
 
     def operand(self) -> tuple[Array, Array]:
         """The weights in the instruction's type, and per filter what they lack of being centred.

@@ -181,10 +181,16 @@ class Windows(Input):
             g.stride[0],
             site.constant(np.array(list(extra_rows.items()), np.int64)),
             len(extra_rows),
-            *map(site.size, (plane_size, g.x[1], g.corner[0], g.corner[1] * channels)),
-            site.size(min(g.x[2] * channels, pitch * stride - left)),
-            *map(site.size, (g.x[2] * channels, g.y[1], g.y[2], pitch)),
-            site.scalar(band),
+            plane_size=site.size(plane_size),
+            height=site.size(g.x[1]),
+            top=site.size(g.corner[0]),
+            left=site.size(g.corner[1] * channels),
+            used=site.size(min(g.x[2] * channels, pitch * stride - left)),
+            row=site.size(g.x[2] * channels),
+            result_height=site.size(g.y[1]),
+            result_width=site.size(g.y[2]),
+            pitch=site.size(pitch),
+            band=site.scalar(band),
         )
 
     def bands(self, k: CpuBuilder, rows: Span) -> Iterator[Band]:

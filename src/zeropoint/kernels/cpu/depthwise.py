@@ -19,7 +19,7 @@ from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, Va
 from zeropoint.lang.cpu import interleaved_order
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.window import Pair
-from zeropoint.quant import Array, code_range
+from zeropoint.quant import Array
 from zeropoint.target import Dot, Target
 
 from .conv_filters import as_activations, choose_dot, has_constant_filters, prepare_filters
@@ -164,9 +164,9 @@ class Depthwise(CpuKernel):
             with k.loop(start, stop, t.height * spacing) as first, k.loop(spacing) as phase:
                 y = first + phase
                 sources = [[self._row(k, image, y, i) for i in bundle] for bundle in t.bundles]
-                with k.when(y < stop), k.loop(*columns) as chunk:
-                    with k.loop(t.spacing[1] if t.pixels == 1 else 1) as x:
-                        self._sweep(k, sources, origin + y, stop - y, chunk, x)
+                phases = t.spacing[1] if t.pixels == 1 else 1
+                with k.when(y < stop), k.loop(*columns) as chunk, k.loop(phases) as x:
+                    self._sweep(k, sources, origin + y, stop - y, chunk, x)
 
     def _row(self, k: CpuBuilder, image: Value, y: Value, offset: int) -> Pointer:
         row = y * self.tiling.stride[0] + offset - self.top
@@ -308,7 +308,8 @@ def _choose_tiling(site: Site[Conv], dot: Dot) -> Tiling:
             op.stride,
             op.dilation,
             pixels,
-            *step,
+            step[0],
+            step[1],
             carries,
         )
         for pixels, step, carries in product(sorted(counts), steps, (False, True))
@@ -327,7 +328,7 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
     filters = prepare_filters(site, choose_dot(site))
     tiling = _choose_tiling(site, filters.dot)
     rest = filters.centred()[..., 0].transpose(1, 2, 0)
-    parts = []
+    parts: list[Array] = []
     while not parts or (filters.dot.weight.itemsize == 1 and rest.any()):
         part = np.clip(rest, -128, 127) if filters.dot.weight.itemsize == 1 else rest
         parts.append(tiling.pack(part, target))
