@@ -45,6 +45,11 @@ class Target:
     #: LLVM's names of the CPU models that this entry is kept for; if empty, it suits any.
     models: tuple[str, ...] = ()
 
+    @property
+    def quick_lookup(self) -> bool:
+        """Whether a 256-entry byte table takes only a few shuffles."""
+        return bool(self.features & {"avx512vbmi", "neon"})
+
 
 _AVX2 = frozenset(
     ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
