@@ -1,33 +1,45 @@
-"""Elementwise operators as stages: functions from vectors to a vector."""
+"""Elementwise nodes as stages: functions from vectors to a vector."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
 
 from zeropoint.ir import Node
-from zeropoint.lang import Arguments, Builder, Pointer, Value, f32, i32, u8
-from zeropoint.ops.elementwise import Binary, Clamp, Lookup, Unary
-from zeropoint.quant import DType, Rescaling, Spec
+from zeropoint.lang import Arguments, Builder, Pointer, Value, f16, f64, u8
+from zeropoint.ops.elementwise import (
+    Binary,
+    Cast,
+    Clamp,
+    Dequantize,
+    Lookup,
+    Quantize,
+    Unary,
+    is_codes,
+    is_flip,
+    is_integer,
+)
+from zeropoint.ops.functions import ON_INTEGERS
+from zeropoint.quant import DType, Spec, code_range
 
-from .rescale import Encoder, Rescaler, prepare
+from .integers import CastStage, IntegerStage
+from .pair_sum import PairSumStage
+from .reals import DequantizeStage, FormulaStage, QuantizeStage
+from .scaled import RequantizeStage, ScaledStage
+from .stage import Abilities, Stage
 
-
-class Stage(ABC):
-    """One elementwise node, as a frozen dataclass that a kernel can hold."""
-
-    @abstractmethod
-    def __call__(self, k: Builder, *inputs: Value) -> Value:
-        """The node's result. The inputs have equal lanes, any number of them."""
+__all__ = ["Stage", "has_stage", "make_stage"]
 
 
 @dataclass(frozen=True)
 class ClampStage(Stage):
-    lowest: Value
-    highest: Value
+    """A bound that is the end of the type's range is None."""
+
+    lowest: Value | None
+    highest: Value | None
 
     def __call__(self, k: Builder, *inputs: Value) -> Value:
-        return k.clamp(inputs[0], self.lowest, self.highest)
+        codes = inputs[0] if self.lowest is None else k.max(inputs[0], self.lowest)
+        return codes if self.highest is None else k.min(codes, self.highest)
 
 
 @dataclass(frozen=True)
@@ -44,82 +56,78 @@ class FlipStage(Stage):
 class LookupStage(Stage):
     table: Pointer
 
+    @property
+    def cost(self) -> int:
+        return 6 * self.table.dtype.itemsize**2
+
     def __call__(self, k: Builder, *inputs: Value) -> Value:
         return k.lookup(self.table, inputs[0])
 
 
-@dataclass(frozen=True)
-class Centre:
-    """Codes less their zero point, as int32."""
-
-    zero_point: Value | int
-
-    @classmethod
-    def of(cls, spec: Spec, arguments: Arguments) -> "Centre":
-        return cls(arguments.offset(spec.zero_point, i32))
-
-    def __call__(self, codes: Value) -> Value:
-        return codes.cast(i32) - self.zero_point
-
-
-@dataclass(frozen=True)
-class AddStage(Stage):
-    centres: tuple[Centre, ...]
-    ratios: tuple[Value, ...]
-    encode: Encoder
-
-    def __call__(self, k: Builder, *inputs: Value) -> Value:
-        a, b = (
-            centre(codes).cast(f32) * ratio
-            for codes, centre, ratio in zip(inputs, self.centres, self.ratios, strict=True)
-        )
-        return self.encode(k, a + b)
-
-
-@dataclass(frozen=True)
-class MultiplyStage(Stage):
-    centres: tuple[Centre, ...]
-    rescaler: Rescaler
-    factors: tuple[Value, ...]
-
-    def __call__(self, k: Builder, *inputs: Value) -> Value:
-        a, b = (centre(codes) for codes, centre in zip(inputs, self.centres, strict=True))
-        return self.rescaler(k, a * b, list(self.factors))
-
-
 def has_stage(node: Node) -> bool:
     """Whether `make_stage` can express the node."""
-    if any(tensor.spec.per_channel for tensor in (*node.inputs, node.output)):
+    op, out, inputs = node.op, node.output.spec, [tensor.spec for tensor in node.inputs]
+    types = {spec.dtype for spec in (*inputs, out)}
+    if any(dtype.kind not in "iuf" for dtype in types) or {f16, f64} <= types:
         return False
-    if isinstance(node.op, Unary):
-        return is_flip(node)
-    return isinstance(node.op, Clamp | Lookup | Binary)
-
-
-def is_flip(node: Node) -> bool:
-    x, out = node.inputs[0].spec, node.output.spec
-    return (
-        node.op == Unary("requantize")
-        and {x.dtype.name, out.dtype.name} == {"int8", "uint8"}
-        and x.scale == out.scale
-        and out.zero_point - x.zero_point == (128 if out.dtype == u8 else -128)
-    )
+    if isinstance(op, Clamp | Lookup | Cast | Dequantize):
+        return True
+    if out.quant is not None and out.dtype.itemsize > 4:
+        return False
+    if not isinstance(op, Unary | Binary) or any(spec.per_channel for spec in (*inputs, out)):
+        return isinstance(op, Quantize)
+    if is_integer(out):
+        same = all(is_integer(spec) and spec.dtype == out.dtype for spec in inputs)
+        return same and (isinstance(op, Binary) or op.function in ON_INTEGERS)
+    if isinstance(op, Unary) and is_codes(inputs[0]) and is_codes(out):
+        # Any other function between codes has become a table.
+        return op.function == "requantize" and is_flip(inputs[0], out)
+    return True
 
 
 def make_stage(node: Node, arguments: Arguments) -> Stage:
-    op, out, specs = node.op, node.output.spec, [tensor.spec for tensor in node.inputs]
+    op, out, inputs = node.op, node.output.spec, [tensor.spec for tensor in node.inputs]
     if isinstance(op, Clamp):
-        return ClampStage(*(arguments.scalar(b, out.dtype) for b in (op.lowest, op.highest)))
+        lowest, highest = (
+            None if arguments.specialised and bound == end else arguments.scalar(bound, out.dtype)
+            for bound, end in zip((op.lowest, op.highest), code_range(out.dtype), strict=True)
+        )
+        return ClampStage(lowest, highest)
     if isinstance(op, Lookup):
-        return LookupStage(arguments.constant(np.frombuffer(op.table, out.dtype)))
-    if isinstance(op, Unary):
+        return _lookup(op, inputs[0], out, arguments)
+    if isinstance(op, Cast):
+        return CastStage(out.dtype)
+    if isinstance(op, Dequantize):
+        return DequantizeStage()
+    if isinstance(op, Quantize):
+        return QuantizeStage(out.dtype)
+    assert isinstance(op, Unary | Binary)
+    if is_integer(out):
+        numbers = op.parameters_as(out.dtype) if isinstance(op, Unary) else ()
+        return IntegerStage(op.function, tuple(arguments.scalar(n, out.dtype) for n in numbers))
+    if isinstance(op, Unary) and is_flip(inputs[0], out):
         return FlipStage(out.dtype)
-    assert isinstance(op, Binary)
-    centres = tuple(Centre.of(spec, arguments) for spec in specs)
-    if op.function == "multiply":
-        factors = prepare(Rescaling.of_product(specs[0], specs[1], out), arguments, 2.0**16)
-        scalars = tuple(arguments.scalar(array, array.dtype) for array in factors.arrays)
-        return MultiplyStage(centres, factors.rescaler, scalars)
-    a, b = (np.float32(spec.scale) / np.float32(out.scale) for spec in specs)
-    ratios = arguments.scalar(a, f32), arguments.scalar(b if op.function == "add" else -b, f32)
-    return AddStage(centres, ratios, Encoder.of(out, arguments, 2.0**16 * (float(a) + float(b))))
+    if isinstance(op, Binary) and op.is_scaled(out, *inputs):
+        return _scaled(op, inputs[0], inputs[1], out, arguments)
+    return FormulaStage.of(op, inputs, out, arguments)
+
+
+def _lookup(op: Lookup, x: Spec, out: Spec, arguments: Arguments) -> Stage:
+    bytewise = all(is_codes(spec) and spec.dtype.itemsize == 1 for spec in (x, out))
+    if bytewise and arguments.specialised and not Abilities.of(arguments).quick_lookup:
+        arithmetic = RequantizeStage.fit(op.table, x, out, arguments)
+        if arithmetic is not None:
+            return arithmetic
+    return LookupStage(arguments.constant(np.frombuffer(op.table, out.dtype)))
+
+
+def _scaled(op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> Stage:
+    kinds = {(spec.dtype, spec.quant) for spec in (a, b, out)}
+    if op.function in ("minimum", "maximum") and len(kinds) == 1:
+        return IntegerStage(op.function)
+    bytewise = all(dtype.itemsize == 1 for dtype, _ in kinds)
+    if op.function in ("add", "subtract") and bytewise and arguments.specialised:
+        return PairSumStage.fit(op, a, b, out, arguments) or ScaledStage.of(
+            op, a, b, out, arguments
+        )
+    return ScaledStage.of(op, a, b, out, arguments)

@@ -1,5 +1,6 @@
 """Operators whose every result element depends only on the input elements at its place."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,8 @@ from zeropoint.quant import (
     saturate,
 )
 
-from .functions import BINARY, NUMPY, ON_INTEGERS, TRANSCENDENTAL, UNARY
+from .functions import BINARY, ON_INTEGERS, TRANSCENDENTAL, UNARY
+from .portable import NUMPY
 
 
 def is_codes(spec: Spec) -> bool:
@@ -53,6 +55,9 @@ class Elementwise(Op):
                 self.reject(f"takes codes, integers or floats, got {spec.dtype}")
 
 
+_ALIASES: dict[object, str] = {("clip", (0, math.inf)): "relu", ("clip", (0, 6)): "relu6"}
+
+
 @dataclass(frozen=True)
 class Unary(Elementwise):
     """A function in `functions.UNARY` of real values, between any quantized or float types.
@@ -67,19 +72,18 @@ class Unary(Elementwise):
 
     @property
     def name(self) -> str:
-        return self.function
+        return _ALIASES.get((self.function, self.parameters), self.function)
 
     def infer(self, *inputs: Spec) -> Shape:
         self.check_operands(inputs, 1)
         if self.function not in UNARY:
             self.reject("there is no such function")
-        names = UNARY[self.function].__code__.co_varnames[
-            2 : UNARY[self.function].__code__.co_argcount
-        ]
+        formula = UNARY[self.function].__code__
+        names = formula.co_varnames[2 : formula.co_argcount]
         if len(names) != len(self.parameters):
             self.reject(f"takes the parameters {names}, got {self.parameters}")
         for name, value in zip(names, self.parameters, strict=True):
-            if np.isnan(float(value)):
+            if math.isnan(value):
                 self.reject(f"{name} must be a number, got {value}")
         return inputs[0].shape
 
@@ -208,30 +212,84 @@ class Cast(Elementwise):
 
 
 @dataclass(frozen=True)
-class Clamp(Elementwise):
+class Dequantize(Elementwise):
+    """Per-channel codes to real values, the scales and zero points being inputs 1 and 2."""
+
+    reads_codes = True
+
+    def reference(self, out: Spec, *inputs: Tensor) -> Array:
+        codes, scales, zero_points = (tensor.values for tensor in inputs)
+        return np.asarray((codes - zero_points.astype(np.int64)).astype(out.dtype) * scales)
+
+
+@dataclass(frozen=True)
+class Quantize(Elementwise):
+    """Real values to per-channel codes. Inputs 1 and 2 repeat the output's quantization."""
+
+    reads_codes = True
+
+    def reference(self, out: Spec, *inputs: Tensor) -> Array:
+        return quantize(inputs[0].values, out)
+
+
+class Tabulated(Elementwise):
+    """A function of the raw codes that stands for one or more operators."""
+
+    reads_codes = True
+    origins: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.origins or (self.name,)
+
+
+@dataclass(frozen=True)
+class Clamp(Tabulated):
     """Limit the codes to a range."""
 
     lowest: int
     highest: int
+    origins: tuple[str, ...] = ()
 
-    reads_codes = True
+    @property
+    def technique(self) -> str:
+        return "a clamp on the codes"
 
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         return np.asarray(np.clip(inputs[0].values, self.lowest, self.highest))
 
 
 @dataclass(frozen=True)
-class Lookup(Elementwise):
+class Lookup(Tabulated):
     """Replace each code by the table's entry at its bit pattern, read as unsigned."""
 
     #: The entries in the output's type.
     table: bytes
+    origins: tuple[str, ...] = ()
 
-    reads_codes = True
+    @property
+    def technique(self) -> str:
+        return "one table"
 
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         codes = inputs[0].values
         return np.asarray(np.frombuffer(self.table, out.dtype)[codes.view(f"u{codes.itemsize}")])
 
     def __repr__(self) -> str:
-        return "Lookup()"
+        return f"Lookup({', '.join(self.origins)})"
+
+
+def every_code(dtype: DType) -> Array:
+    """All values of an 8- or 16-bit type, in the order of a `Lookup`'s entries."""
+    return np.arange(256**dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+
+
+def is_flip(x: Spec, out: Spec) -> bool:
+    """Whether the two are int8 and uint8 codes that mean the same values, 128 apart."""
+    return (
+        is_codes(x)
+        and is_codes(out)
+        and {x.dtype.char, out.dtype.char} == {"b", "B"}
+        and x.scale == out.scale
+        and out.zero_point - x.zero_point == (128 if out.dtype.kind == "u" else -128)
+    )

@@ -1,49 +1,23 @@
-"""The formulas of the elementwise functions, over a few primitives.
+"""The formulas of the elementwise functions.
 
-References evaluate them on NumPy arrays and kernels on vector values, each with primitives of
-its own. So a formula without transcendental primitives gives the same bits in both.
+References evaluate them on NumPy arrays and kernels on vector values, through `Maths`.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-
-from . import portable
+from .portable import Maths
 
 
-class Maths(Protocol):
-    """What a formula may use besides arithmetic operators and ordering comparisons."""
-
-    def where(self, condition: Any, a: Any, b: Any, /) -> Any: ...
-    def equal(self, a: Any, b: Any, /) -> Any: ...
-    def abs(self, x: Any, /) -> Any: ...
-    def floor(self, x: Any, /) -> Any: ...
-    def rint(self, x: Any, /) -> Any: ...
-    def sqrt(self, x: Any, /) -> Any: ...
-    def exp(self, x: Any, /) -> Any: ...
-    def expm1(self, x: Any, /) -> Any: ...
-    def log(self, x: Any, /) -> Any: ...
-    def erf(self, x: Any, /) -> Any: ...
-    def sine(self, x: Any, quarter_turns: int, /) -> Any: ...
+def _trunc(m: Maths, x: Any) -> Any:
+    whole = m.floor(m.abs(x))
+    return m.where(x < 0, -whole, whole)
 
 
-class _NumPyMaths:
-    where = staticmethod(np.where)
-    equal, abs, floor, rint, sqrt = np.equal, np.abs, np.floor, np.rint, np.sqrt
-    exp, expm1 = staticmethod(portable.exp), staticmethod(portable.expm1)
-    log, erf = staticmethod(portable.log), staticmethod(portable.erf)
-    sine = staticmethod(portable.sine)
-
-
-NUMPY: Maths = _NumPyMaths()
-
-
-def _clip(m: Maths, x: Any, lowest: Any, highest: Any) -> Any:
-    """NaN stays NaN."""
-    x = m.where(x < lowest, lowest, x)
-    return m.where(x > highest, highest, x)
+def _round_away(m: Maths, x: Any) -> Any:
+    whole = _trunc(m, x)
+    return m.where(m.abs(x - whole) >= 0.5, m.where(x < 0, whole - 1, whole + 1), whole)
 
 
 def _sigmoid(m: Maths, x: Any) -> Any:
@@ -51,7 +25,7 @@ def _sigmoid(m: Maths, x: Any) -> Any:
 
 
 def _tanh(m: Maths, x: Any) -> Any:
-    grown = m.expm1(2 * _clip(m, x, -20, 20))
+    grown = m.expm1(2 * m.clip(x, -20, 20))
     return grown / (grown + 2)
 
 
@@ -72,17 +46,19 @@ def _power(m: Maths, base: Any, exponent: Any) -> Any:
     result = m.where(m.equal(exponent, 2), size * size, m.where(m.equal(exponent, 1), size, result))
     half = exponent * 0.5
     signed = m.where(m.equal(m.floor(half), half), result, -result)
-    return m.where(base < 0, m.where(m.equal(m.floor(exponent), exponent), signed, np.nan), result)
+    return m.where(
+        base < 0, m.where(m.equal(m.floor(exponent), exponent), signed, math.nan), result
+    )
 
 
 #: Each formula takes the primitives, x, and then the function's parameters.
 UNARY: dict[str, Callable[..., Any]] = {
     "requantize": lambda m, x: x,
-    "clip": _clip,
+    "clip": lambda m, x, min, max: m.clip(x, min, max),
     "linear": lambda m, x, a, b: a * x + b,
     "leaky_relu": lambda m, x, alpha: m.where(x > 0, x, alpha * x),
-    "hard_sigmoid": lambda m, x, alpha, beta: _clip(m, alpha * x + beta, 0, 1),
-    "hard_swish": lambda m, x: x * (_clip(m, x + 3, 0, 6) * (1 / 6)),
+    "hard_sigmoid": lambda m, x, alpha, beta: m.clip(alpha * x + beta, 0, 1),
+    "hard_swish": lambda m, x: x * (m.clip(x + 3, 0, 6) * (1 / 6)),
     "softsign": lambda m, x: x / (1 + m.abs(x)),
     "abs": lambda m, x: m.abs(x),
     "negative": lambda m, x: -x,
@@ -93,7 +69,9 @@ UNARY: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda m, x: 1 / x,
     "floor": lambda m, x: m.floor(x),
     "ceil": lambda m, x: -m.floor(-x),
+    "trunc": _trunc,
     "round": lambda m, x: m.rint(x),
+    "round_away": _round_away,
     "exp": lambda m, x: m.exp(x),
     "log": lambda m, x: m.log(x),
     "erf": lambda m, x: m.erf(x),
@@ -122,7 +100,7 @@ BINARY: dict[str, Callable[[Maths, Any, Any], Any]] = {
     "power": _power,
 }
 
-#: The functions that a kernel computes only to rounding error, unless it has a table.
+#: The functions that are defined in float64. A kernel gives their float results to rounding error.
 TRANSCENDENTAL = frozenset(
     {"exp", "log", "erf", "sin", "cos", "power"}
     | {"sigmoid", "tanh", "swish", "gelu", "gelu_tanh", "elu", "softplus", "mish"}

@@ -1,16 +1,58 @@
 """Elementwise nodes that have no other kernel to fuse into."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
+import numpy as np
+
+from zeropoint.arith.elementwise import Stage, has_stage, make_stage
+from zeropoint.ir import Tensor
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, CpuKernel, Span, u8
-from zeropoint.ops.elementwise import Elementwise
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div
+from zeropoint.ops.elementwise import Clamp, Elementwise, Lookup
 from zeropoint.ops.movement import Reshape
+from zeropoint.quant import Shape
 
 from .epilogue import Aligned, Epilogue, Piece, in_epilogue
 from .launch import Launch
+
+_CACHE_LINE = 64
+#: From this many elements on, aligned stores repay a partial vector at the start.
+_WORTH_ALIGNING = 2048
+#: The bytes to which a broadcast operand is expanded at a time; they stay in the first cache.
+_TILE_BYTES = 4096
+
+
+def _sweep(
+    k: CpuBuilder, y: Pointer, start: Value, stop: Value, lanes: int, emit: Callable[[Piece], None]
+) -> None:
+    """Cover a range of `y` with aligned vectors. One copy of the code serves both ragged ends."""
+    skew = (-k.address(y + start) & (_CACHE_LINE - 1)) // y.dtype.itemsize % lanes
+    position = k.var(start)
+    ragged = k.var(k.select(stop - start >= _WORTH_ALIGNING, skew, 0))
+    with k.loop_while(lambda: position.get() < stop):
+        with k.when(ragged.get() > 0):
+            emit(Piece(position.get(), lanes, ragged.get()))
+        first = position.get() + ragged.get()
+        ragged.set((stop - first) & (lanes - 1))
+        position.set(stop - ragged.get())
+        with k.loop(first, position.get(), lanes) as offset:
+            emit(Piece(offset, lanes))
+
+
+def _pace(site: Site[Any], stages: Sequence[Stage]) -> tuple[int, float]:
+    """The elements to take at a time, and the cycles that the whole step should cost."""
+    nodes, register = (site.node, *site.fused), site.target.vector_bytes
+    widths = [t.dtype.itemsize for node in nodes for t in (*node.inputs, node.output)]
+    cost = sum(stage.cost for stage in stages)
+    # A short body needs several of the narrower registers to hide the loop around it.
+    lanes = (_CACHE_LINE if cost <= 4 else register) // min(widths)
+    traffic = (widths[0] + widths[-1]) / 32
+    return lanes, site.result.spec.size * max(cost / 2 / register, traffic)
 
 
 @dataclass(frozen=True)
@@ -19,30 +61,197 @@ class Map(CpuKernel):
 
     x: Aligned | None
     y: Epilogue
+    lanes: int
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
-        lanes = k.lanes(u8)
-        for offset, count in k.strides(*rows, lanes):
-            piece = Piece(offset, lanes, count)
+        def finish(piece: Piece) -> None:
             self.y.store(k, self.x.load(piece) if self.x else None, piece)
 
-
-def _launch(site: Site[Any], kernel: Map) -> Launch:
-    size = site.result.spec.size
-    return Launch(kernel, size, cycles=size * (1 + 2 * len(kernel.y.stages)) / 32, grain=256)
+        _sweep(k, self.y.y, *rows, self.lanes, finish)
 
 
-@candidate(Elementwise, when=lambda site: in_epilogue(site, site.node), fuses=in_epilogue)
+def _map(site: Site[Any], x: Aligned | None = None) -> Launch:
+    y = Epilogue.of(site, site.fused if x else (site.node, *site.fused))
+    lanes, cycles = _pace(site, [stage for stage, _ in y.stages])
+    return Launch(Map(x, y, lanes), site.result.spec.size, cycles, grain=256)
+
+
+def _is_flat(site: Site[Any]) -> bool:
+    return in_epilogue(site, site.node)
+
+
+@candidate(Clamp, when=_is_flat, fuses=in_epilogue)
+def clamp_codes(site: Site[Clamp]) -> Launch:
+    """Equal quantization: a max or a clamp on the codes, and no arithmetic."""
+    return _map(site)
+
+
+@candidate(Lookup, when=_is_flat, fuses=in_epilogue)
+def lookup_table(site: Site[Lookup]) -> Launch:
+    """A function of one code is a table with an entry for each: 256 for bytes."""
+    return _map(site)
+
+
+@candidate(Elementwise, when=_is_flat, fuses=in_epilogue)
 def elementwise_map(site: Site[Elementwise]) -> Launch:
     """One pass over the elements."""
-    return _launch(site, Map(None, Epilogue.of(site, (site.node, *site.fused))))
+    return _map(site)
 
 
 @candidate(Reshape)
 def copy(site: Site[Reshape]) -> Launch:
     """The result needs memory of its own."""
-    x = site.read(site.inputs[0])
-    return _launch(site, Map(Aligned(x), Epilogue.of(site)))
+    return _map(site, Aligned(site.read(site.inputs[0])))
 
 
-CANDIDATES = (elementwise_map, copy)
+@dataclass(frozen=True)
+class Operand:
+    """An input of `Broadcasting`, by whether it varies down a plane's rows and across them."""
+
+    elements: Pointer
+    down: bool
+    across: bool
+    #: Where it is expanded to a whole tile, if it varies in just one direction.
+    expanded: Pointer | None
+
+    def expand(self, k: CpuBuilder, start: Value, height: Value, width: Value) -> None:
+        """Both ways store whole vectors, and let later stores overwrite the excess."""
+        tile, source = self.expanded, self.elements + start
+        assert tile is not None
+        lanes = k.lanes(tile.dtype)
+        if self.across:
+            for column, count in k.strides(0, width, lanes):
+                tile.store(column, source.load(column, lanes, count))
+            filled = k.var(width)
+            with k.loop_while(lambda: filled.get() < height * width):
+                with k.loop(0, k.min(filled.get(), height * width - filled.get()), lanes) as i:
+                    tile.store(filled.get() + i, tile.load(i, lanes))
+                filled.set(filled.get() * 2)
+            return
+        few = 16 // tile.dtype.itemsize
+        with k.when(width <= few), k.loop(height) as row:
+            tile.store(row * width, source.load(row).repeat(few))
+        with k.when(width > few), k.loop(height) as row:
+            spread = source.load(row).repeat(lanes)
+            with k.loop(0, width, lanes) as column:
+                tile.store(row * width + column, spread)
+
+    def load(self, start: Value, position: Size, piece: Piece) -> Value:
+        """The elements at `position` within the tile for which the operand begins at `start`."""
+        if self.expanded is not None:
+            return self.expanded.load(position, piece.lanes)
+        if self.across:
+            return self.elements.load(start + position, piece.lanes, piece.live)
+        return self.elements.load(start).repeat(piece.lanes)
+
+
+@dataclass(frozen=True)
+class Broadcasting(CpuKernel):
+    """The result is a stack of planes, and the launch's rows are tiles of those planes.
+
+    A tile is several whole rows or part of one, so it is contiguous, and vectors run across the
+    ends of its rows however short they are.
+    """
+
+    operands: tuple[Operand, ...]
+    stage: Stage
+    y: Epilogue
+    lanes: int
+    #: (height, width) of a plane, and of a tile.
+    plane: tuple[Value, Value]
+    tile: tuple[Value, Value]
+    #: For each axis of the stack, innermost first: its size, then each operand's stride.
+    stack: Pointer
+    stack_rank: Value
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        down, across = ((self.plane[i] + self.tile[i] - 1) // self.tile[i] for i in range(2))
+        # Where each operand began when it was last expanded to a whole tile.
+        held = [k.var(k.constant(-1, k.index)) for _ in self.operands]
+        with k.loop(*rows) as tile:
+            band = tile // across
+            plane = band // down
+            top, left = (band - plane * down) * self.tile[0], (tile - band * across) * self.tile[1]
+            height = k.min(self.tile[0], self.plane[0] - top)
+            width = k.min(self.tile[1], self.plane[1] - left)
+            starts = self._plane_starts(k, plane)
+            for i, operand in enumerate(self.operands):
+                if operand.down:
+                    starts[i] += top * self.plane[1] if operand.across else top
+                if operand.across:
+                    starts[i] += left
+                if operand.expanded is not None:
+                    with k.when(held[i].get().ne(starts[i])):
+                        operand.expand(k, starts[i], height, width)
+                        whole = (height * width).eq(self.tile[0] * self.tile[1])
+                        held[i].set(k.select(whole, starts[i], -1))
+            first = (plane * self.plane[0] + top) * self.plane[1] + left
+            self._compute(k, starts, first, height * width)
+
+    def _plane_starts(self, k: CpuBuilder, plane: Value) -> list[Value]:
+        rest = k.var(plane)
+        starts = [k.var(k.constant(0, k.index)) for _ in self.operands]
+        with k.loop(self.stack_rank) as axis:
+            record = self.stack + axis * (1 + len(starts))
+            for i, start in enumerate(starts):
+                start.set(start.get() + rest.get() % record.load() * record.load(1 + i))
+            rest.set(rest.get() // record.load())
+        return [start.get() for start in starts]
+
+    def _compute(self, k: CpuBuilder, starts: list[Value], first: Value, count: Value) -> None:
+        def finish(piece: Piece) -> None:
+            pairs = zip(self.operands, starts, strict=True)
+            inputs = (operand.load(start, piece.offset - first, piece) for operand, start in pairs)
+            self.y.store(k, self.stage(k, *inputs), piece)
+
+        _sweep(k, self.y.y, first, first + count, self.lanes, finish)
+
+
+def _merged_axes(shape: Shape, inputs: Sequence[Tensor]) -> list[tuple[int, tuple[bool, ...]]]:
+    """Two or more (size, whether each input varies along it), with like neighbours merged."""
+    padded = [(1,) * (len(shape) - len(tensor.shape)) + tensor.shape for tensor in inputs]
+    axes = [(size, tuple(s[i] > 1 for s in padded)) for i, size in enumerate(shape) if size > 1]
+    merged = [
+        (math.prod(size for size, _ in group), varies)
+        for varies, group in groupby(axes, key=lambda axis: axis[1])
+    ]
+    return [(1, (True,) * len(inputs))] * (2 - len(merged)) + merged
+
+
+@candidate(Elementwise, when=lambda site: has_stage(site.node), fuses=in_epilogue)
+def elementwise_broadcast(site: Site[Elementwise]) -> Launch:
+    """Broadcast operands are expanded a tile at a time, so that every vector is full."""
+    *outer, (height, down), (width, across) = _merged_axes(site.output.shape, site.inputs)
+    stage, y = make_stage(site.node, site), Epilogue.of(site)
+    lanes, cycles = _pace(site, [stage, *(later for later, _ in y.stages)])
+
+    room = max(_TILE_BYTES // max(tensor.dtype.itemsize for tensor in site.inputs), 2048)
+    tile_width = min(width, room)
+    # If possible, take just so many rows that the tile is a whole number of vectors.
+    fitting, multiple = room // tile_width, lanes // math.gcd(lanes, width)
+    tile_height = min(height, fitting // multiple * multiple or fitting)
+    operands = tuple(
+        Operand(site.read(t), d, a, site.scratch(room + lanes + 64, t.dtype) if d != a else None)
+        for t, d, a in zip(site.inputs, down, across, strict=True)
+    )
+
+    stack, strides = [], np.where(down, height, 1) * np.where(across, width, 1)
+    for size, varies in reversed(outer):
+        stack += [size, *(strides * varies)]
+        strides *= np.where(varies, size, 1)
+    kernel = Broadcasting(
+        operands,
+        stage,
+        y,
+        lanes,
+        (site.scalar(height), site.scalar(width)),
+        (site.scalar(tile_height), site.scalar(tile_width)),
+        site.constant(np.array(stack, site.index)),
+        site.scalar(len(outer)),
+    )
+    planes = math.prod(size for size, _ in outer)
+    tiles = planes * ceil_div(height, tile_height) * ceil_div(width, tile_width)
+    return Launch(kernel, tiles, cycles + 100 * tiles)
+
+
+CANDIDATES = (clamp_codes, lookup_table, elementwise_map, elementwise_broadcast, copy)
