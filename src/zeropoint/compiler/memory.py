@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -13,20 +14,25 @@ from zeropoint.quant import Array
 
 @dataclass
 class Constants:
-    """Arrays placed one after another, in the order of first use."""
+    """Arrays placed one after another, in the order of first use. Equal ones share a place."""
 
     size: int = 0
-    _placed: dict[int, tuple[int, Array]] = field(default_factory=dict)
+    #: Offsets and arrays, by type, shape and a sample of the contents.
+    _placed: dict[tuple[object, ...], list[tuple[int, Array]]] = field(default_factory=dict)
 
     def place(self, array: Array) -> int:
-        if id(array) not in self._placed:
-            self._placed[id(array)] = self.size, array
-            self.size += round_up(array.nbytes, ALIGNMENT)
-        return self._placed[id(array)][0]
+        sample = array.flat[:: array.size // 61 + 1].tobytes()
+        alike = self._placed.setdefault((array.dtype, array.shape, sample), [])
+        for offset, other in alike:
+            if other is array or other.tobytes() == array.tobytes():
+                return offset
+        alike.append((self.size, array))
+        self.size += round_up(array.nbytes, ALIGNMENT)
+        return alike[-1][0]
 
     def write(self, block: Array) -> None:
         """Fill `size` bytes with the arrays."""
-        for offset, array in self._placed.values():
+        for offset, array in chain.from_iterable(self._placed.values()):
             np.ndarray(array.shape, array.dtype, block, offset)[...] = array
 
 

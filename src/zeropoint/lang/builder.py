@@ -211,6 +211,10 @@ class Builder(ABC):
         shift = offset.cast(value.dtype) if isinstance(offset, Value) else offset
         return (self.clamp(value, int(info.min) - shift, int(info.max) - shift) + shift).cast(dtype)
 
+    def high_product(self, a: Value, b: Value) -> Value:
+        """a · b / 2³¹ in int32, ties upward. `a` and `b` must not both be the lowest int32."""
+        return ((a.cast(i64) * b.cast(i64) + 2**30) >> 31).cast(i32)
+
     def dot(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each lane of `total` the products of its share of neighbouring lanes.
 
