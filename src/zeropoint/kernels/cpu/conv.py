@@ -66,7 +66,7 @@ def _merge_weights(weights: Array, stride: int, count: int) -> Array:
 
 def _cycles(site: Site[Conv], g: Geometry, engine: Engine) -> float:
     """An estimate for one image."""
-    pixels = g.y[2] if g.pointwise else (g.y[1] - 1) * Windows.windows_per_row(g) + g.y[2]
+    pixels = (g.y[1] - 1) * Windows.windows_per_row(g, _together(site, engine)) + g.y[2]
     if not site.specialised:
         pixels = _TYPICAL_ROW
     panels = g.groups * ceil_div(g.y[3] // g.groups, engine.width)
@@ -101,21 +101,22 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
     def pack(matrix: Array) -> Pointer:
         return site.constant(engine.pack(matrix)).view(dot.weight)
 
-    x, band_pixels = _input(site, g, engine, filters.padding)
+    panels = g.groups * ceil_div(per_group, engine.width)
+    weight_bytes = panels * engine.panel_size * dot.weight.itemsize
+    inside, together = _panels_inside(engine, weight_bytes), _together(site, engine)
+    x, band_pixels = _input(site, g, engine, filters.padding, inside)
+    blocks = ceil_div(band_pixels, engine.height)
     extra = None
     if remainders.any():
         common = int(remainders[0]) if np.ptp(remainders) == 0 and remainders[0] < 128 else None
         extra = Remainders(
             pack(np.full((1, engine.width, g.runs, g.run), common or 1, dot.weight)),
             site.constant(np.zeros(engine.width, dot.total)),
-            site.scratch(round_up(band_pixels, engine.height) * engine.width, dot.total),
             None if common else per_filter(remainders.astype(dot.total)),
         )
     weights = _merge_weights(weights, plain.stride[1], count)
-    panels = g.groups * ceil_div(per_group, engine.width)
-    weight_bytes = panels * engine.panel_size * dot.weight.itemsize
-    blocks = ceil_div(band_pixels, engine.height)
-    streams = isinstance(engine, TileEngine) and site.specialised and weight_bytes > 2 * _NEAR
+    buffers = 2 + (0 if extra is None else 2 if inside else blocks)
+    streams = isinstance(engine, TileEngine) and site.specialised and not inside
     kernel = Convolution(
         x,
         engine,
@@ -124,12 +125,15 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         filters.factors.rescaler,
         tuple(map(per_filter, filters.factors.arrays)),
         extra,
-        site.scratch(2 * engine.height * engine.width, dot.total),
+        site.scratch(buffers * engine.height * engine.width, dot.total),
         Epilogue.of(site),
         g.groups,
         g.x[3] // g.groups,
         per_group,
         ceil_div(engine.step * engine.width, 64 * blocks) if streams else 0,
+        inside,
+        together,
+        ragged=together > 1 and not (site.specialised and g.y[2] % together == 0),
     )
     pixels = math.prod(g.y[:3])
     cycles = _cycles(site, g, engine) * (g.y[0] if site.specialised else pixels / _TYPICAL_ROW)
@@ -144,25 +148,36 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
     )
 
 
-def _input(site: Site[Conv], g: Geometry, engine: Engine, padding: int) -> tuple[Input, int]:
+def _together(site: Site[Conv], engine: Engine) -> int:
+    together: int = max(site.target.vector_bytes // engine.width, 1)
+    return math.gcd(together, engine.height)
+
+
+def _panels_inside(engine: Engine, weight_bytes: int) -> bool:
+    return weight_bytes <= 2 * _NEAR
+
+
+def _input(
+    site: Site[Conv], g: Geometry, engine: Engine, padding: int, near: bool
+) -> tuple[Input, int]:
     """The input in bands, and the most pixels in one.
 
-    Every band streams all the weights. If they are few, a band should fit the nearest cache;
-    otherwise it should be long, so that they are streamed seldom.
+    Every band streams all the weights. If they are `near`, a copied band should fit the
+    nearest cache too; otherwise it should be long, so that they are streamed seldom.
     """
-    dtype = engine.dot.activation
-    weight_bytes = g.y[3] * g.runs * g.run * engine.dot.weight.itemsize
-    room = _NEAR if weight_bytes <= _NEAR else _FAR
-    pixel_bytes = g.x[3] * g.stride[0] * g.stride[1] * dtype.itemsize + g.y[3]
-    pixels = round_up(max(room // pixel_bytes, 1), engine.height)
+    dtype, x = engine.dot.activation, site.inputs[0]
+    copied = not g.pointwise or x in site.exposed or x.dtype != dtype
+    pixel_bytes = g.x[3] * g.stride[0] * g.stride[1] * dtype.itemsize
+    pixels = _NEAR // pixel_bytes if near and copied else _FAR // (pixel_bytes + g.y[3])
+    pixels = round_up(max(pixels, 8 * engine.height), engine.height)
     if g.pointwise:
         band = min(pixels, round_up(g.y[2], engine.height))
         return Pixels.of(site, g.x[3], dtype, band, engine.height), band
-    # Longer bands, since each wastes part of a block and copies some rows again.
-    pitch = Windows.windows_per_row(g)
-    rows = max(ceil_div(max(pixels, 8 * engine.height), pitch), 2 * g.window[0] * g.dilation[0])
+    # Each band wastes part of a block, and copies some rows again.
+    pitch = Windows.windows_per_row(g, _together(site, engine))
+    rows = max(ceil_div(pixels, pitch), 2 * g.window[0] * g.dilation[0])
     rows = ceil_div(g.y[1], max(g.y[1] // rows, 1))
-    return Windows.of(site, g, padding, dtype, rows, engine.height), rows * pitch
+    return Windows.of(site, g, padding, dtype, pitch, rows, engine.height), rows * pitch
 
 
 def _suits_tiles(site: Site[Conv]) -> bool:

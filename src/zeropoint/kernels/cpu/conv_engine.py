@@ -3,14 +3,32 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from zeropoint.lang import CpuBuilder, Pointer, Size, ceil_div
+from zeropoint.lang import CpuBuilder, Pointer, Size, Value, ceil_div
 from zeropoint.quant import Array, DType
 from zeropoint.target import Dot
 
 from .conv_input import Input
+
+
+class Work(NamedTuple):
+    """One round of the pipeline: sums[pixel][filter] = bias[filter] + block · panel."""
+
+    #: False in a last round, which only completes the previous one.
+    active: Value
+    block: Pointer
+    panel: Pointer
+    bias: Pointer
+    sums: Pointer
+    #: The previous round's `sums`. An engine may put off storing them until this round.
+    previous: Pointer
+    #: `finish(i)` emits the use of the i-th slice of the previous sums' rows.
+    finish: Callable[[Size], None]
+    #: Emits a request for some of the weights to come. Call it once per step, if at all.
+    look_ahead: Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -59,7 +77,17 @@ class Engine(ABC):
     def start(self, k: CpuBuilder) -> None:  # noqa: B027
         """Set up, once per call of the kernel."""
 
-    @abstractmethod
+    @property
+    def slices(self) -> int:
+        """Into how many parts the finishing of a block is cut, to run beside the next one."""
+        return 1
+
+    def advance(self, k: CpuBuilder, x: Input, work: Work) -> None:
+        """Start on one block, and see the one before it through."""
+        work.finish(0)
+        with k.when(work.active):
+            self.multiply(k, x, work.block, work.panel, work.bias, work.sums, lambda _: None)
+
     def multiply(
         self,
         k: CpuBuilder,
@@ -70,12 +98,4 @@ class Engine(ABC):
         sums: Pointer,
         meanwhile: Callable[[Size], None],
     ) -> None:
-        """sums[pixel][filter] = bias[filter] + block · panel, for the rows of `x` at `block`.
-
-        `meanwhile(i)` emits other work, which must be called for each i below `slices`.
-        """
-
-    @property
-    def slices(self) -> int:
-        """Into how many parts other work should be cut, to run beside the multiplications."""
-        return 1
+        raise NotImplementedError

@@ -149,16 +149,23 @@ class Windows(Input):
     band: Size
 
     @staticmethod
-    def windows_per_row(g: Geometry) -> int:
+    def windows_per_row(g: Geometry, multiple: int) -> int:
         needed = (g.y[2] - 1) * g.stride[1] + extent(g.window[1], g.dilation[1])
         filled = max(min(g.corner[1] + g.x[2], needed), needed - g.corner[1])
-        return max(g.y[2], ceil_div(filled, g.stride[1]))
+        return round_up(max(g.y[2], ceil_div(filled, g.stride[1])), multiple)
 
     @classmethod
     def of(
-        cls, site: Site[Conv], g: Geometry, fill: int, dtype: DType, band: int, block: int
+        cls,
+        site: Site[Conv],
+        g: Geometry,
+        fill: int,
+        dtype: DType,
+        pitch: int,
+        band: int,
+        block: int,
     ) -> "Windows":
-        channels, pitch = g.x[3], cls.windows_per_row(g)
+        channels = g.x[3]
         stride = g.stride[1] * channels
         taps = [divmod(row * g.dilation[0], g.stride[0]) for row in range(g.window[0])]
         extra_rows = {remainder: down for down, remainder in taps}

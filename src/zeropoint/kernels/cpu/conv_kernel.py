@@ -6,7 +6,7 @@ from typing import NamedTuple
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, u8
 
-from .conv_engine import Engine
+from .conv_engine import Engine, Work
 from .conv_input import Band, Input
 from .epilogue import Epilogue, Piece
 
@@ -17,8 +17,6 @@ class Remainders(NamedTuple):
     #: A panel of equal filters, each summing the activations, and its zero bias.
     panel: Pointer
     bias: Pointer
-    #: Room for a band of those sums.
-    sums: Pointer
     #: Per filter; None if the remainder is common, and so is part of the panel.
     values: Pointer | None
 
@@ -28,16 +26,20 @@ class Block(NamedTuple):
 
     start: Value
     stop: Value
-    panel: Value
     sums: Pointer
+    #: The result's channel for the first filter, and how many of the filters exist.
+    channel: Value
+    live: Size
+    factors: list[Value]
+    remainders: Value | None
 
 
 @dataclass(frozen=True)
 class Convolution(CpuKernel):
     """A launch's columns are panels of filters; its rows are as the input says.
 
-    A band of pixels meets one panel after another, so both stay in cache. The sums of a block
-    go through one of two small buffers, and are finished while the next block multiplies.
+    The sums of a block go through one of two small buffers, and are finished while the next
+    block multiplies.
     """
 
     x: Input
@@ -48,6 +50,7 @@ class Convolution(CpuKernel):
     rescaler: Rescaler
     factors: tuple[Pointer, ...]
     remainders: Remainders | None
+    #: Two blocks of sums, then the activations' sums if there are remainders.
     buffers: Pointer
     y: Epilogue
     groups: int
@@ -56,6 +59,12 @@ class Convolution(CpuKernel):
     filters: int
     #: Cache lines of the next panel to request with each step; 0 if the weights stay in cache.
     lookahead: int
+    #: Whether a block of pixels meets every panel in turn, or a panel every block of the band.
+    panels_inside: bool
+    #: The pixels finished at once, to fill a register with codes, and whether a row of results
+    #: may end with fewer. Rows and blocks start at multiples of it.
+    together: int
+    ragged: bool
 
     @property
     def _panels_per_group(self) -> int:
@@ -70,104 +79,126 @@ class Convolution(CpuKernel):
             else:
                 self._band(k, band, columns)
 
-    def _block(self, band: Band, pixel: Value, panel: Value) -> Pointer:
-        group = panel // self._panels_per_group if self.groups > 1 else 0
-        return band.elements + (pixel * self.x.stride + group * self.channels)
-
     def _band(self, k: CpuBuilder, band: Band, panels: Span) -> None:
-        engine, zero = self.engine, k.value(0, k.index)
-        if (extra := self.remainders) is not None:
-            with k.loop(0, band.pixels, engine.height) as first:
-                block = self._block(band, first, panels.start)
-                sums = extra.sums + first * engine.width
-                engine.multiply(k, self.x, block, extra.panel, extra.bias, sums, lambda _: None)
-
+        engine, extra, zero = self.engine, self.remainders, k.value(0, k.index)
+        # The sums of the activations come first, like one more panel that is never finished.
+        first_panel = panels.start - (extra is not None)
+        rounds = ceil_div(band.pixels, engine.height) * (panels.stop - first_panel)
+        next_pixel, next_panel = k.var(zero), k.var(first_panel)
+        last_start, last_stop, last_panel = k.var(zero), k.var(zero), k.var(panels.start)
         size = engine.height * engine.width
-        start, stop, previous_panel, buffer = (k.var(zero) for _ in range(4))
+        last_sums, ahead = k.var(zero + size), k.var(zero)
 
-        def previous() -> Block:
-            return Block(start.get(), stop.get(), previous_panel.get(), self.buffers + buffer.get())
+        with k.loop(rounds + 1) as number:
+            pixel, panel, active = next_pixel.get(), next_panel.get(), number < rounds
+            real = k.max(panel, panels.start) if extra else panel
+            weights = self.panels + real * engine.panel_size
+            bias, sums = self.bias + real * engine.width, (number & 1) * size
+            stop = k.min(pixel + engine.height, band.pixels)
+            if extra is not None:
+                summing = (panel < panels.start) & active
+                weights = k.either(summing, extra.panel, weights)
+                bias = k.either(summing, extra.bias, bias)
+                sums = k.select(summing, self._activation_sums(pixel), sums)
+                stop = k.select(summing, pixel, stop)
+            group = real // self._panels_per_group if self.groups > 1 else 0
+            previous = self._block(
+                band,
+                last_start.get(),
+                last_stop.get(),
+                last_panel.get(),
+                self.buffers + last_sums.get(),
+            )
 
-        with k.loop(*panels) as panel:
-            weights = self.panels + panel * engine.panel_size
-            ahead = k.var(zero)
-            with k.loop(0, band.pixels, engine.height) as pixel:
-                waiting = previous()
+            def look_ahead() -> None:
+                upcoming = (self.panels + (panels.start + 1) * engine.panel_size).view(u8)
+                for line in range(self.lookahead):
+                    k.prefetch(upcoming + (ahead.get() + 64 * line), level=2)
+                ahead.set(ahead.get() + 64 * self.lookahead)
 
-                def meanwhile(part: Size) -> None:
-                    upcoming = (weights + engine.panel_size).view(u8) + ahead.get()
-                    for line in range(self.lookahead):
-                        k.prefetch(upcoming + 64 * line, level=2)
-                    ahead.set(ahead.get() + 64 * self.lookahead)
-                    self._finish_part(k, band, waiting, part)
+            work = Work(
+                active,
+                band.elements + (pixel * self.x.stride + group * self.channels),
+                weights,
+                bias,
+                self.buffers + sums,
+                previous.sums,
+                lambda part: self._finish_slice(k, band, previous, part),
+                look_ahead,
+            )
+            engine.advance(k, self.x, work)
+            self._finish_leftovers(k, band, previous)
+            last_start.set(pixel)
+            last_stop.set(stop)
+            last_panel.set(real)
+            last_sums.set(sums)
+            if self.panels_inside:
+                wraps = panel + 1 >= panels.stop
+                next_panel.set(k.select(wraps, first_panel, panel + 1))
+                next_pixel.set(k.select(wraps, pixel + engine.height, pixel))
+            else:
+                wraps = pixel + engine.height >= band.pixels
+                next_pixel.set(k.select(wraps, 0, pixel + engine.height))
+                next_panel.set(k.select(wraps, panel + 1, panel))
 
-                buffer.set(size - buffer.get())
-                engine.multiply(
-                    k,
-                    self.x,
-                    self._block(band, pixel, panel),
-                    weights,
-                    self.bias + panel * engine.width,
-                    self.buffers + buffer.get(),
-                    meanwhile,
-                )
-                start.set(pixel)
-                stop.set(k.min(pixel + engine.height, band.pixels))
-                previous_panel.set(panel)
-        last = previous()
-        self._finish(k, band, last, last.start, last.stop)
+    def _activation_sums(self, pixel: Value) -> Value:
+        """Where in the buffers the activations' sums are, for the block that starts at `pixel`."""
+        height = self.engine.height
+        return (
+            2 * height + (pixel % (2 * height) if self.panels_inside else pixel)
+        ) * self.engine.width
 
-    def _finish_part(self, k: CpuBuilder, band: Band, block: Block, part: Size) -> None:
-        rows = self.engine.height
-        if self.engine.slices > 1:
-            together = self._pixels_per_vector(k)
-            rows = ceil_div(rows, self.engine.slices * together) * together
-        start = block.start + part * rows
-        with k.when(start < block.stop):
-            self._finish(k, band, block, start, k.min(start + rows, block.stop))
-
-    def _pixels_per_vector(self, k: CpuBuilder) -> int:
-        """Enough to fill a register with codes, so that no pack works on half of one."""
-        return max(min(k.lanes(u8) // self.engine.width, self.engine.height), 1)
-
-    def _finish(self, k: CpuBuilder, band: Band, block: Block, start: Value, stop: Value) -> None:
-        """Rescale some of a block's rows and hand them to the epilogue."""
-        width, together = self.engine.width, self._pixels_per_vector(k)
-        total, column = self.groups * self.filters, block.panel * width
-        factors = [array.load(column, width) for array in self.factors]
-        extra = self.remainders
-        remainders = extra.values.load(column, width) if extra and extra.values else None
-        channel: Size = column
+    def _block(self, band: Band, start: Value, stop: Value, panel: Value, sums: Pointer) -> Block:
+        width = self.engine.width
+        column = panel * width
+        channel = panel % self._panels_per_group * width if self.groups > 1 else column
         live: Size = width
-        if self.groups > 1:
-            channel = block.panel % self._panels_per_group * width
         if self.filters % width:
             live = self.filters if self.filters < width else self.filters - channel
         if self.groups > 1:
-            channel += block.panel // self._panels_per_group * self.filters
+            channel += panel // self._panels_per_group * self.filters
+        factors = [array.load(column, width) for array in self.factors]
+        values = self.remainders and self.remainders.values
+        remainders = values.load(column, width) if values else None
+        return Block(start, stop, sums, channel, live, factors, remainders)
 
-        def finish(row: Value, count: int, shift: Size) -> None:
-            lanes = count * width
-            sums = block.sums.load((row - block.start) * width, lanes)
-            if extra is not None:
-                lacking = extra.sums.load(row * width, lanes)
-                sums += lacking if remainders is None else lacking * remainders.repeat(lanes)
-            results = self.rescaler(k, sums, [factor.repeat(lanes) for factor in factors])
-            offset = (row + shift) * total + channel
-            if self.filters == total <= width:
-                # Whole pixels lie side by side in the result.
-                results = results.shuffle(
-                    i // total % count * width + i % total for i in range(lanes)
-                )
-                self.y.store(k, results, Piece(offset, lanes, count * total))
-            else:
-                pieces = (Piece(offset + i * total, width, live) for i in range(count))
-                self.y.store(k, results, *pieces)
+    def _finish_slice(self, k: CpuBuilder, band: Band, block: Block, part: Size) -> None:
+        together, start, stop = self.together, block.start, block.stop
+        if self.engine.slices > 1:
+            rows = ceil_div(self.engine.height, self.engine.slices * together) * together
+            start += part * rows
+            stop = k.min(start + rows, stop)
+        with k.when(start < stop):
+            for begin, end, shift in self.x.results(k, band, start, stop):
+                with k.loop(begin, end - (together - 1), together) as row:
+                    self._finish(k, block, row, together, shift)
 
-        for begin, end, shift in self.x.results(k, band, start, stop):
-            whole = end - (end - begin) % together if together > 1 else end
-            with k.loop(begin, whole, together) as row:
-                finish(row, together, shift)
-            if together > 1:
-                with k.loop(whole, end) as row:
-                    finish(row, 1, shift)
+    def _finish_leftovers(self, k: CpuBuilder, band: Band, block: Block) -> None:
+        """The pixels at the end of a result row that are too few to fill a register."""
+        if self.ragged:
+            with k.when(block.start < block.stop):
+                for begin, end, shift in self.x.results(k, band, block.start, block.stop):
+                    with k.loop(end - ((end - begin) & (self.together - 1)), end) as row:
+                        self._finish(k, block, row, 1, shift)
+
+    def _finish(self, k: CpuBuilder, block: Block, row: Value, count: int, shift: Size) -> None:
+        """Rescale `count` pixels and hand them to the epilogue."""
+        width, total = self.engine.width, self.groups * self.filters
+        lanes, inside = count * width, (row - block.start) * width
+        sums = block.sums.load(inside, lanes)
+        if self.remainders is not None:
+            lacking = self.buffers.load(self._activation_sums(block.start) + inside, lanes)
+            sums += (
+                lacking if block.remainders is None else lacking * block.remainders.repeat(lanes)
+            )
+        results = self.rescaler(k, sums, [factor.repeat(lanes) for factor in block.factors])
+        offset = (row + shift) * total
+        if self.filters == total <= width:
+            # Whole pixels lie side by side in the result.
+            results = results.shuffle(i // total % count * width + i % total for i in range(lanes))
+            self.y.store(k, results, Piece(offset, lanes, count * total))
+        else:
+            pieces = (
+                Piece(offset + block.channel + i * total, width, block.live) for i in range(count)
+            )
+            self.y.store(k, results, *pieces)

@@ -1,6 +1,6 @@
 """The matrix engine that keeps a block of sums in four matrix tiles."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from zeropoint.lang import CpuBuilder, Pointer, Size, ceil_div, round_up
@@ -8,16 +8,20 @@ from zeropoint.lang.cpu import TILE_BYTES, TILE_ROWS
 from zeropoint.quant import Array
 from zeropoint.target import Dot
 
-from .conv_engine import Engine
+from .conv_engine import Engine, Work
 from .conv_input import Input
 
 #: The filters in one tile of sums.
 _COLUMNS = TILE_BYTES // 4
+#: Blocks of up to this many steps are straight code.
+_UNROLLED = 5
 
 
 @dataclass(frozen=True)
 class TileEngine(Engine):
     """Tiles 0 to 3 hold the sums. Of the other four, each side gets as many as it can use."""
+
+    streams: str = ""
 
     @classmethod
     def choices(cls, dot: Dot, runs: int, run: int) -> Iterator["TileEngine"]:
@@ -32,7 +36,8 @@ class TileEngine(Engine):
 
     @property
     def slices(self) -> int:
-        return min(self.runs * self.steps, 4)
+        count = self.runs * self.steps
+        return 4 if count <= _UNROLLED else min(count - 2, 8)
 
     def arrange(self, words: Array) -> Array:
         panels, _, steps, rows = words.shape
@@ -50,32 +55,67 @@ class TileEngine(Engine):
             + [(self.step // self.dot.depth, TILE_BYTES)] * len(right)
         )
 
-    def multiply(
-        self,
-        k: CpuBuilder,
-        x: Input,
-        block: Pointer,
-        panel: Pointer,
-        bias: Pointer,
-        sums: Pointer,
-        meanwhile: Callable[[Size], None],
+    def advance(self, k: CpuBuilder, x: Input, work: Work) -> None:
+        """Tiles are not renamed and their instructions barely reorder, so the order is ours.
+
+        A tile is stored two products after its last, when that has had time to complete: two
+        tiles at the end of this round and two at the start of the next. Finishing is spread
+        between the products, since the vector units run beside the matrix unit only on work
+        that is near in the instruction stream.
+        """
+        count = self.runs * self.steps
+        unrolled = count <= _UNROLLED
+        # With one row of tiles, no row of sums is whole before the second tile is restarted.
+        earliest = 1 if self.height == TILE_ROWS else 0
+        slots = [max(i * count * 4 // self.slices, earliest) for i in range(self.slices)]
+
+        def step(index: Size) -> None:
+            first, last = (isinstance(index, int) and index == end for end in (0, count - 1))
+            pixels = work.block + x.run_offset(index // self.steps) + index % self.steps * self.step
+            filters = work.panel + index * (self.step * self.width)
+            for tile in range(4):
+                with k.when(work.active):
+                    if first:
+                        k.load_tile(tile, work.bias + self._place(tile)[1] * _COLUMNS, 0)
+                    self._product(k, tile, pixels, x.stride, filters)
+                if first and tile < 2:
+                    self._store(k, tile + 2, work.previous)
+                if last and tile >= 2:
+                    self._store(k, tile - 2, work.sums)
+                if unrolled:
+                    for part, slot in enumerate(slots):
+                        if slot == index * 4 + tile:
+                            work.finish(part)
+            work.look_ahead()
+
+        if unrolled:
+            for index in range(count):
+                step(index)
+            return
+        step(0)
+        with k.loop(1, count - 1) as middle:
+            step(middle)
+            work.finish(middle - 1)
+        step(count - 1)
+
+    def _place(self, tile: int) -> tuple[int, int]:
+        return divmod(tile, self.width // _COLUMNS)
+
+    def _product(
+        self, k: CpuBuilder, tile: int, pixels: Pointer, stride: int, filters: Pointer
     ) -> None:
-        left, right = self._operand_tiles()
-        places = [divmod(tile, self.width // _COLUMNS) for tile in range(4)]
-        for tile, (_, column) in enumerate(places):
-            k.load_tile(tile, bias + column * _COLUMNS, 0)
-        with k.loop(self.runs) as run, k.loop(self.steps) as step:
-            index = run * self.steps + step
-            pixels = block + x.run_offset(run) + step * self.step
-            filters = panel + index * (self.step * self.width)
-            for tile, (row, column) in enumerate(places):
-                a, b = left[row % len(left)], right[column % len(right)]
-                if column == 0:
-                    k.load_tile(a, pixels + row * TILE_ROWS * x.stride, x.stride)
-                if row == 0:
-                    k.load_tile(b, filters + column * _COLUMNS * self.step, TILE_BYTES)
-                k.dot_tiles(tile, a, b, self.dot.activation)
-            meanwhile(index)
-        for tile, (row, column) in enumerate(places):
-            corner = row * TILE_ROWS * self.width + column * _COLUMNS
-            k.store_tile(tile, sums + corner, 4 * self.width)
+        (row, column), (left, right) = self._place(tile), self._operand_tiles()
+        a, b = left[row % len(left)], right[column % len(right)]
+        if column == 0:
+            k.load_tile(a, pixels + row * TILE_ROWS * stride, stride, once=self.streams == "a")
+        if row == 0:
+            k.load_tile(
+                b, filters + column * _COLUMNS * self.step, TILE_BYTES, once=self.streams == "b"
+            )
+        k.dot_tiles(tile, a, b, self.dot.activation)
+
+    def _store(self, k: CpuBuilder, tile: int, sums: Pointer) -> None:
+        row, column = self._place(tile)
+        k.store_tile(
+            tile, sums + (row * TILE_ROWS * self.width + column * _COLUMNS), 4 * self.width
+        )
