@@ -149,7 +149,9 @@ def pad(
     require(len(pads) == 2 * len(axes), f"pads must have {2 * len(axes)} values, got {len(pads)}")
     widths = [(0, 0)] * rank
     for i, axis in enumerate(axes):
-        widths[axis] = pads[i], pads[len(axes) + i]
+        before, after, size = pads[i], pads[len(axes) + i], x.shape[axis]
+        # A crop of more than the whole axis goes on into the padding at its other end.
+        widths[axis] = before + min(size + after, 0), after + min(size + before, 0)
     real = value if x.quant is None else (value - x.quant.zero_point) * x.quant.scale
     return movement.pad(graph, x, widths, mode, real)
 

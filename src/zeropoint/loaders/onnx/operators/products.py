@@ -212,8 +212,10 @@ def matmul(graph: Builder, a: Tensor, b: Tensor) -> Tensor:
 
 def matrices(graph: Builder, a: Tensor, b: Tensor, flip_a: int, flip_b: int) -> list[Tensor]:
     """The operands of a Gemm, transposed as its attributes ask."""
-    require(len(a.shape) == len(b.shape) == 2, f"{a.shape} and {b.shape} must be matrices")
-    return [transpose(graph, x, (1, 0)) if flip else x for x, flip in ((a, flip_a), (b, flip_b))]
+    require(len(b.shape) == 2, f"B must be a matrix, got shape {b.shape}")
+    if flip_a and len(a.shape) > 1:
+        a = transpose(graph, a, (*range(len(a.shape) - 2), -1, -2))
+    return [a, transpose(graph, b, (1, 0)) if flip_b else b]
 
 
 @lowers("Gemm", note="floats only")

@@ -158,10 +158,12 @@ def resize(
         sizes = tuple(math.floor(scale * x.shape[axis] + 0.5) for axis in axes)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
     require(not crops or len(roi) == 2 * len(axes), f"roi must have {2 * len(axes)} values")
+    # These span the input by the output's whole size, whatever scale led to that.
+    spans = crops or coordinate_transformation_mode == "align_corners"
     stretches = {
         axis: _Stretch(
             sizes[i] if sizes else _scaled_size(x.shape[axis], scales[i]),
-            scales[i] if scales else None,
+            scales[i] if scales and not spans else None,
             (roi[i], roi[len(axes) + i]) if crops else (0, 1),
         )
         for i, axis in enumerate(axes)

@@ -1,0 +1,1 @@
+"""Other runtimes' Python interfaces, as thin layers over `Model`."""
