@@ -39,6 +39,11 @@ class GenericBuilder(LlvmBuilder, CpuBuilder):
         result = self.concat([emit(*registers) for registers in zip(*parts, strict=True)])
         return result[: result.lanes * size // (count * register)]
 
+    def pinned(self, index: Value) -> Value:
+        # An empty instruction whose result is tied to its operand.
+        result = self.ir.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [index.handle], False)
+        return Value(self, result, i64)
+
     def local(self, count: int, dtype: DType) -> Pointer:
         slot = self.allocate(ir.ArrayType(llvm_type(dtype), count))
         slot.align, slot.type = self.target.vector_bytes, POINTER
