@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zeropoint.lang import Arguments, Builder, Value, f32, i32
+from zeropoint.lang import Arguments, Builder, Value, f32, f64, i32, i64, u32, u64
 from zeropoint.quant import Array, DType, Rescaling, Spec
+from zeropoint.quant.rescaling import SHORT_LIMIT, shorten, split
+
+from .fixed_point import high_product, shift_away, shift_left
 
 #: Steps beyond this saturate every code type, and stay exact through `Builder.round`.
 _LIMIT = 2.0**22
@@ -33,7 +36,11 @@ class Encoder:
             return steps.cast(self.dtype)
         if not self.bounded:
             steps = k.clamp(steps, -_LIMIT, _LIMIT)
-        return k.narrow(k.round(steps), self.dtype, self.zero_point)
+        return self.whole(k, k.round(steps))
+
+    def whole(self, k: Builder, steps: Value) -> Value:
+        """The codes for int32 steps."""
+        return k.narrow(steps, self.dtype, self.zero_point)
 
 
 class Rescaler(ABC):
@@ -90,6 +97,72 @@ class ByFloatRectified(Rescaler):
         return self.encode(k, k.math("fma", sums.view(f32), *factors))
 
 
+@dataclass(frozen=True)
+class ByDouble(Rescaler):
+    """Rule "float64". The factors are the halves of the multiplier's bits."""
+
+    encode: Encoder
+
+    def __call__(self, k: Builder, sums: Value, factors: list[Value]) -> Value:
+        low, high = (half.cast(u64) for half in factors)
+        product = k.clamp(sums.cast(f64) * (high << 32 | low).view(f64), -_LIMIT, _LIMIT)
+        # Doubling is exact, and truncating then leaves whole halves to round.
+        return self.encode.whole(k, shift_away(k, (product + product).cast(i32), 1))
+
+
+@dataclass(frozen=True)
+class RoundingTwice(Rescaler):
+    """Rule "double". The factors are the mantissa, the right shift and its half step.
+
+    A left shift follows as a fourth, unless none is needed.
+    """
+
+    encode: Encoder
+    #: Whether all results below zero end up alike, so that their ties do not matter.
+    rectified: bool
+
+    def __call__(self, k: Builder, sums: Value, factors: list[Value]) -> Value:
+        mantissa, right, half, *left = factors
+        if sums.dtype != i32:
+            sums = k.clamp(sums, 1 - 2**31, 2**31 - 1).cast(i32)
+        high = high_product(k, shift_left(k, sums, left[0]) if left else sums, mantissa)
+        steps = (high + half) >> right if self.rectified else shift_away(k, high, right, half)
+        return self.encode.whole(k, steps)
+
+
+@dataclass(frozen=True)
+class ByShort(Rescaler):
+    """Rule "short". The factors are the mantissa, and the shift less one."""
+
+    encode: Encoder
+
+    def __call__(self, k: Builder, sums: Value, factors: list[Value]) -> Value:
+        mantissa, shift = (factor.cast(i64) for factor in factors)
+        wide = k.clamp(sums, -SHORT_LIMIT, SHORT_LIMIT) if sums.dtype == i64 else sums.cast(i64)
+        halves = k.clamp(wide * mantissa >> shift, -int(_LIMIT), int(_LIMIT)).cast(i32)
+        return self.encode.whole(k, (halves + 1) >> 1)
+
+
+def _prepare_exact(
+    rescaling: Rescaling, arguments: Arguments, bound: Array | float, rectified: bool
+) -> Factors:
+    """The rules that copy LiteRT."""
+    encode, multiplier = Encoder.of(rescaling.out, arguments), rescaling.multiplier
+    if rescaling.rule == "float64":
+        bits = multiplier.astype(f64).view(u64)
+        return Factors(ByDouble(encode), (bits.astype(u32), np.asarray(bits >> 32, u32)))
+    if rescaling.rule == "short":
+        mantissa, shift = shorten(multiplier)
+        return Factors(ByShort(encode), (np.asarray(mantissa, i32), np.asarray(shift - 1, i32)))
+    mantissa, exponent = split(multiplier)
+    left, right = np.maximum(exponent, 0), np.maximum(-exponent, 0)
+    arrays = [mantissa, right, (1 << right) >> 1]
+    if left.any() or not arguments.specialised:
+        arrays.append(left)
+    rectified = rectified and arguments.specialised and bool(np.all(bound * 2.0**left < 2**30))
+    return Factors(RoundingTwice(encode, rectified), tuple(np.asarray(a, i32) for a in arrays))
+
+
 def prepare(
     rescaling: Rescaling,
     arguments: Arguments,
@@ -106,6 +179,8 @@ def prepare(
     out, multiplier = rescaling.out, rescaling.multiplier
     if out.quant is None and out.dtype.kind != "f":
         return Factors(Unscaled(out.dtype), ())
+    if rescaling.rule != "float32":
+        return _prepare_exact(rescaling, arguments, bound, rectified)
     wide = multiplier.astype(np.float64)
     if rectified and arguments.specialised and np.all((bound < 2**27) & (wide < 64)):
         largest = (np.asarray(bound).astype(np.int32) + _TWO_23).view(np.float32) * wide
