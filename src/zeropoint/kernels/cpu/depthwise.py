@@ -7,15 +7,15 @@ right. A register may hold several pixels: a row is just elements, and the weigh
 """
 
 import math
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
+from itertools import chain, product
 
 import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, Variable, ceil_div
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, Variable, ceil_div, u64
 from zeropoint.lang.cpu import interleaved_order
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.window import Pair
@@ -28,6 +28,8 @@ from .launch import Launch
 
 #: Larger windows would unroll into too much code, and go to the matrix kernels.
 _MAX_TAPS = 128
+#: How many steps ahead inputs are requested.
+_AHEAD = 4
 #: For each bundle of rows, its interleaved registers.
 Column = list[list[Value]]
 
@@ -182,7 +184,8 @@ class Depthwise(CpuKernel):
         rows = [row for bundle in sources for row in bundle]
         if self.x.padded:
             slots = [k.var(row.load(at, lanes)) for row in rows]
-            with k.when((at < 0) | (end < lanes)):
+            starts = k.value(k.max(self.width * t.channels - lanes + 1, 0), k.index)
+            with k.when(at.view(u64) >= starts.view(u64)):
                 inside = k.lane_mask(lanes, -at, end)
                 for slot in slots:
                     slot.set(k.select(inside, slot.get(), fill))
@@ -212,8 +215,12 @@ class Depthwise(CpuKernel):
         t, element = self.tiling, chunk * self.tiling.lanes
 
         def column(x: Value, offset: int) -> Column:
-            pixel = x * t.stride[1] + (offset - self.left)
-            return self._column(k, sources, pixel * t.channels + element)
+            at = k.pinned(x * (t.stride[1] * t.channels) + (element - self.left * t.channels))
+            if x is not first and t.channels > t.lanes:
+                # The hardware does not follow these strides. Rows above are cached already.
+                for source in [*chain(*sources)][-t.height * t.stride[0] :]:
+                    k.prefetch(source + (at + (offset + _AHEAD * advance) * t.channels))
+            return self._column(k, sources, at + offset * t.channels)
 
         kept = {c: [[k.var(v) for v in bundle] for bundle in column(first, c)] for c in t.carried}
         factors = [array.load(element, t.lanes) for array in self.factors]
@@ -258,7 +265,8 @@ class Depthwise(CpuKernel):
         for part, j, tap in product(parts, range(t.width), range(t.window[1])):
             if t.input_column(j, tap) == offset:
                 # Too many to keep in registers, so they must not be hoisted out of the loop.
-                weights = replace(part + chunk * (t.window[1] * size), constant=False)
+                start = k.address(part + chunk * (t.window[1] * size))
+                weights = k.pointer(k.pinned(start), part.dtype)
                 for term, (i, bundle) in enumerate(terms):
                     for n, (total, codes) in enumerate(
                         zip(totals[i][j], registers[bundle], strict=True)
