@@ -35,6 +35,17 @@ class FileNode:
 
 
 @dataclass(frozen=True)
+class Metadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+@dataclass(frozen=True)
 class File:
     opset: int
     inputs: tuple[TensorInfo, ...]
@@ -42,6 +53,9 @@ class File:
     constants: dict[str, Array]
     #: The nodes that the outputs need, in an order in which they can run.
     nodes: list[FileNode]
+    #: For each input and output, the names of its axes; only free ones have any.
+    axis_names: dict[str, tuple[str, ...]]
+    metadata: Metadata
 
 
 def parse(data: bytes, folder: Path | None) -> File:
@@ -68,8 +82,23 @@ def parse(data: bytes, folder: Path | None) -> File:
     nodes = [_node(proto, reader) for proto in graph.node]
     given = [*(proto.name for proto in graph.initializer), *(info.name for info in inputs)]
     nodes = _schedule(nodes, given, [info.name for info in outputs])
-    return File(
-        max(opsets, default=onnx.defs.onnx_opset_version()), inputs, outputs, constants, nodes
+    axis_names = {
+        value.name: tuple(size.dim_param for size in value.type.tensor_type.shape.dim)
+        for value in (*graph.input, *graph.output)
+    }
+    opset = max(opsets, default=onnx.defs.onnx_opset_version())
+    return File(opset, inputs, outputs, constants, nodes, axis_names, _metadata(model))
+
+
+def _metadata(model: onnx.ModelProto) -> Metadata:
+    return Metadata(
+        model.producer_name,
+        model.graph.name,
+        model.graph.doc_string,
+        model.domain,
+        model.doc_string,
+        model.model_version,
+        {entry.key: entry.value for entry in model.metadata_props},
     )
 
 
