@@ -1,0 +1,119 @@
+"""Record operator calls in a graph, by handing them stand-ins for arrays."""
+
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from zeropoint.errors import InvalidTypeError, InvalidValueError
+from zeropoint.ir import Graph, Op, Tensor
+from zeropoint.quant import DType, Quantization, Shape, Spec
+
+from .array import Operable, QArray
+from .devices import as_array, to_device
+
+#: A `QArray` or a plain array; within a function that is being compiled, a `Traced`.
+Operand: TypeAlias = Any
+
+
+class Encoding(NamedTuple):
+    """How a result stores its values."""
+
+    dtype: DType
+    quant: Quantization | None = None
+
+
+def as_operand(name: str, x: Any) -> Operand:
+    """A `QArray`, a `Traced`, or a plain array of numbers in the machine's byte order."""
+    if isinstance(x, Operable):
+        return x
+    try:
+        array = as_array(x)
+    except (TypeError, ValueError) as error:
+        raise InvalidTypeError(f"{name} must be an array, got {x!r:.80}: {error}") from None
+    if array.dtype.kind not in "biufc":
+        raise InvalidTypeError(f"{name} must be an array of numbers, got {x!r:.80}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def stored(x: Operand) -> Any:
+    """The plain array that holds an operand's elements."""
+    return x.codes if isinstance(x, QArray) else x
+
+
+def spec_of(x: Operand) -> Spec:
+    return Spec(x.shape, x.dtype, getattr(x, "quant", None))
+
+
+class Trace:
+    """A graph in the making."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        #: In a direct call, the array behind each input; and those whose values were needed.
+        self.arrays: dict[Tensor, Operand] = {}
+        self.frozen: set[Tensor] = set()
+
+    def input(self, spec: Spec) -> "Traced":
+        self.graph.inputs.append(Tensor(spec, f"input{len(self.graph.inputs)}"))
+        return Traced(self, self.graph.inputs[-1])
+
+    def adopt(self, x: Operand) -> "Traced":
+        """A stand-in as it is, or an array as a constant with the values that it has now."""
+        if not isinstance(x, Traced):
+            return Traced(self, Tensor(spec_of(x), data=np.array(to_device(stored(x), "cpu"))))
+        if x.trace is not self:
+            raise InvalidValueError(f"{x!r} belongs to another compiled function; pass it in")
+        return x
+
+
+class Traced(Operable):
+    """Stands for an array while a function is compiled. It has a shape and a type, no values."""
+
+    __slots__ = ("tensor", "trace")
+
+    def __init__(self, trace: Trace, tensor: Tensor) -> None:
+        self.trace, self.tensor = trace, tensor
+
+    @property
+    def spec(self) -> Spec:
+        return self.tensor.spec
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.tensor.dtype
+
+    @property
+    def quant(self) -> Quantization | None:
+        return self.tensor.quant
+
+    def then(self, op: Op, *others: "Traced", to: Encoding) -> "Traced":
+        """The result of an operator on this and the others."""
+        inputs = (x.tensor for x in (self, *others))
+        return Traced(self.trace, self.trace.graph.add(op, *inputs, dtype=to.dtype, quant=to.quant))
+
+    def through(self, build: Any, *arguments: Any) -> "Traced":
+        """The result of `build(graph, tensor, *arguments)`."""
+        return Traced(self.trace, build(self.trace.graph, self.tensor, *arguments))
+
+    def frozen(self) -> "Traced":
+        """A constant, if the values are known now. A direct call then depends on them."""
+        if self.tensor not in self.trace.arrays:
+            return self
+        self.trace.frozen.add(self.tensor)
+        return self.trace.adopt(self.trace.arrays[self.tensor])
+
+    def _has_no_values(self, *arguments: object, **options: object) -> NoReturn:
+        raise InvalidTypeError(
+            f"the values of {self!r} are unknown while a function is compiled, so only "
+            "zeropoint's operators can take it; zp.apply runs any NumPy function as a table"
+        )
+
+    __array__ = __bool__ = _has_no_values
+    codes = property(_has_no_values)
+
+    def __repr__(self) -> str:
+        return f"<traced {self.spec}>"
