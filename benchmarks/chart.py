@@ -1,7 +1,10 @@
 """The bar chart of speed-ups, as SVG."""
 
+import functools
 import math
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.etree.ElementTree import Element, tostring
+
+from zeropoint.tools import markup
 
 WIDTH, LEFT, RIGHT, TOP, ROW = 760, 270, 60, 44, 20
 INK, GRID, AHEAD, BEHIND = "#24292f", "#d8dee4", "#2563eb", "#c2410c"
@@ -20,9 +23,7 @@ def draw_speedups(speedups, title):
         "fill": INK,
     }
 
-    def add(tag, text=None, **attributes):
-        named = {key.replace("_", "-"): str(value) for key, value in attributes.items()}
-        SubElement(svg, tag, named).text = text
+    add = functools.partial(markup.add, svg)
 
     def x(ratio):
         return round(LEFT + (WIDTH - LEFT - RIGHT) * ratio / limit, 1)

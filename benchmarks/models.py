@@ -48,14 +48,16 @@ class Case:
     arithmetic: str
 
     def load(self):
-        return load(self.path, target=self.target, threads=self.threads, arithmetic=self.arithmetic)
+        return load(
+            self.path, target=self.target, threads=self.threads, arithmetic=self.arithmetic
+        )
 
     def inputs(self):
         source = ModelFile.open(self.path).parse()
         return sample_inputs(source.inputs, with_batch(source.default_shapes, self.batch))
 
     def start(self, peer, inputs):
-        """Load the model in a peer, or else in zeropoint, and run it once. Returns what it holds."""
+        """Load the model in a peer, or else in zeropoint, and run it once. Returns both."""
         if peer is None:
             model = self.load()
             return model, model.run(*inputs)

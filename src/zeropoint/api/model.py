@@ -1,6 +1,5 @@
 """Whole models from .tflite and .onnx files."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +7,6 @@ from numpy import empty
 
 from zeropoint import quant
 from zeropoint.compiler.explanation import Explanation
-from zeropoint.errors import InvalidValueError, ModelError
 from zeropoint.loaders import ModelFile, ModelLike
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import CODE_TYPES, Array, Shape
@@ -34,24 +32,18 @@ def load(
     `signature` selects one of a .tflite file's named ways in, with its names for the tensors.
     """
     recipe = Recipe(ModelFile.open(model), Options(device, target, threads), arithmetic, signature)
-    loaded = Model(Versions(recipe))
-    if loaded.versions.source.fixed_inputs or any(None in i.shape[1:] for i in loaded.inputs):
-        # Only a call can complete the graph, but most unsupported nodes show at any size.
-        with contextlib.suppress(InvalidValueError, ModelError):
-            loaded.versions.network(loaded.versions.default_shapes)
-    else:
-        loaded.prepare()
-    return loaded
+    versions = Versions(recipe)
+    return Model(versions, versions.warm_up())
 
 
 class Model:
     """A loaded model. Any number of threads may run it at once, unless it is stateful."""
 
-    def __init__(self, versions: Versions) -> None:
+    def __init__(self, versions: Versions, latest: Version | None = None) -> None:
         """Use `zp.load`."""
         self.versions = versions
-        self._latest: Version | None = None
-        self._states: Sequence[Array] = ()
+        self._latest = latest
+        self.reset()
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -98,12 +90,12 @@ class Model:
 
     def prepare(self, *shapes: Sequence[int]) -> None:
         """Compile for inputs of these shapes now, which the first such call would do otherwise."""
-        self._version(self._shapes(shapes))
+        self._version(self.versions.complete(shapes))
 
     def explain(self, *shapes: Sequence[int]) -> Explanation:
         """The steps of a run, for these input shapes or else for those of the last run."""
-        chosen = self._shapes(shapes)
-        return (self._version() if chosen is None else self.versions.get(chosen)).executable.steps
+        version = self.versions.get(self.versions.complete(shapes)) if shapes else self._version()
+        return version.executable.steps
 
     def trace(self, *inputs: Any) -> dict[str, QArray | Array]:
         """Every tensor of a run by its name in the file, even those that fusion would remove.
@@ -127,21 +119,11 @@ class Model:
 
     def reset(self) -> None:
         """Put a stateful model back in the state that it was loaded with."""
-        self._states = () if self._latest is None else self._latest.initial_states
+        self._states: Sequence[Array] = () if self._latest is None else self._latest.initial_states
 
     def clone(self) -> "Model":
         """A model that shares this one's code and weights, with a fresh state of its own."""
-        twin = Model(self.versions)
-        twin._latest = self._latest
-        twin.reset()
-        return twin
-
-    def _shapes(self, shapes: Sequence[Sequence[int]]) -> tuple[Shape, ...] | None:
-        if shapes and len(shapes) != len(self.inputs):
-            raise InvalidValueError(
-                f"the model has {len(self.inputs)} input(s), got {len(shapes)} shape(s)"
-            )
-        return tuple(quant.Spec(shape, bool).shape for shape in shapes) or None
+        return Model(self.versions, self._latest)
 
     def _version(
         self, shapes: tuple[Shape, ...] | None = None, arrays: Sequence[Array] = ()

@@ -1,14 +1,16 @@
 """A model's code, compiled for each set of input shapes that it meets."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from zeropoint.errors import InvalidValueError, ModelError, UnsupportedError
 from zeropoint.ir import Graph
 from zeropoint.loaders import ModelFile
 from zeropoint.loaders.source import Network, Source, TensorInfo
-from zeropoint.quant import Array, DType, Shape
+from zeropoint.quant import Array, DType, Shape, Spec
 from zeropoint.runtime.executable import Executable
 
 from . import feeds
@@ -26,6 +28,10 @@ class Recipe:
     options: Options
     arithmetic: str = "default"
     signature: str | None = None
+
+    def changed(self, arithmetic: str | None = None, **options: Any) -> "Recipe":
+        changed = replace(self.options, **options)
+        return replace(self, options=changed, arithmetic=arithmetic or self.arithmetic)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +82,32 @@ class Versions:
         self._input_order = list(signature.inputs.values())
         self._output_order = list(signature.outputs.values())
         return source
+
+    def complete(self, shapes: Sequence[Sequence[int]]) -> tuple[Shape, ...]:
+        """The shapes that a user gave, checked; the default ones if there are none."""
+        if shapes and len(shapes) != len(self.inputs):
+            raise InvalidValueError(
+                f"the model has {len(self.inputs)} input(s), got {len(shapes)} shape(s)"
+            )
+        return tuple(Spec(shape, bool).shape for shape in shapes) or self.default_shapes
+
+    @property
+    def _awaits_a_call(self) -> bool:
+        """Whether more than the batch is open: an image size, or a value that shapes the graph."""
+        return bool(self.source.fixed_inputs) or any(None in i.shape[1:] for i in self.inputs)
+
+    def check(self) -> None:
+        """Refuse a model that cannot run, as far as that shows without compiling it."""
+        excused = (InvalidValueError, ModelError) if self._awaits_a_call else ()
+        with contextlib.suppress(*excused):
+            self.network(self.default_shapes)
+
+    def warm_up(self) -> Version | None:
+        """Compile for the default shapes, unless only a call can tell what to compile."""
+        if self._awaits_a_call:
+            self.check()
+            return None
+        return self.get(self.default_shapes)
 
     def network(self, shapes: Sequence[Shape], arrays: Sequence[Array] = ()) -> Network:
         """The file's graph for these shapes. It is not kept, since it holds unpacked weights.

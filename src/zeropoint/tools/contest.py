@@ -1,7 +1,7 @@
 """Race one model against other runtimes: same file, same inputs, same number of threads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -73,8 +73,7 @@ def hold_contest(
         if not agrees:
             contest.notes[peer.title] = "gives other results"
     if peers and not confirmed:
-        recipe = model.versions.recipe
-        recipe = replace(recipe, options=replace(recipe.options, device="reference"))
+        recipe = model.versions.recipe.changed(device="reference")
         if not _agree(results, Model(Versions(recipe)).run(*inputs)):
             raise Error(f"{file.name}: the results differ from device='reference'")
     contest.timings = race(runners, seconds)

@@ -3,9 +3,7 @@
 import importlib.metadata
 from collections.abc import Sequence
 
-from llvmlite import binding
-
-from zeropoint.target import system
+from zeropoint.target import host_cpu, system
 
 from .peers import Peer
 
@@ -20,4 +18,4 @@ def own_version() -> str:
 def describe_machine(peers: Sequence[Peer] = ()) -> str:
     versions = {"zeropoint": own_version()} | {peer.package: peer.version for peer in peers}
     libraries = ", ".join(f"{name} {version}" for name, version in versions.items())
-    return f"{binding.get_host_cpu_name()}, {system.usable_cores()} cores; {libraries}"
+    return f"{host_cpu().name}, {system.usable_cores()} cores; {libraries}"

@@ -77,6 +77,9 @@ def _openvino(openvino: Any, path: Path, inputs: Sequence[Array], threads: int) 
     if shapes != [port.partial_shape for port in model.inputs]:
         model.reshape(dict(enumerate(shapes)))
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    if "ONEDNN_MAX_CPU_ISA" in os.environ:
+        # OpenVINO would still choose bfloat16, which the older instruction sets lack.
+        config["INFERENCE_PRECISION_HINT"] = "f32"
     request = core.compile_model(model, "CPU", config).create_infer_request()
     for index, array in enumerate(inputs):
         request.set_input_tensor(index, openvino.Tensor(array))

@@ -1,0 +1,79 @@
+"""How the commands print and write."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from zeropoint.errors import InvalidValueError
+
+#: Exit statuses, as `diff` has them: the command worked but found something; it could not work.
+FINDINGS, TROUBLE = 1, 2
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+
+
+def printable(text: object) -> str:
+    """Text from a file, with no characters that would control the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def warn(message: str) -> None:
+    print(*map(printable, message.split("\n")), sep="\n", file=sys.stderr)
+
+
+def to_json(content: Any, indent: int | None = 2) -> str:
+    return json.dumps(content, indent=indent, default=str, allow_nan=False)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], header: bool = True) -> None:
+    """A heading that starts with ">" aligns its column to the right."""
+    grid = Table(box=None, pad_edge=False, show_header=header, header_style="bold")
+    for heading in headings:
+        if heading.startswith(">"):
+            grid.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            grid.add_column(heading, overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as captured:
+        console.print(grid)
+    print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
+
+
+def bar(share: float, width: int = 20) -> str:
+    whole, part = divmod(round(8 * width * min(max(share, 0), 1)), 8)
+    return ("█" * whole + _EIGHTHS[part]).rstrip()
+
+
+def shortened(name: str, width: int = 48) -> str:
+    """Converters make long names that differ at the end."""
+    return name if len(name) <= width else "…" + name[1 - width :]
+
+
+def protect(output: Path | None, inputs: Iterable[Path | None]) -> None:
+    if output is not None and output.exists():
+        for path in inputs:
+            if path is not None and path.exists() and output.samefile(path):
+                raise InvalidValueError(f"{output} is an input; write to another file")
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InvalidValueError(f"cannot write {path}: {error.strerror or error}") from error

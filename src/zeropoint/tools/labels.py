@@ -1,0 +1,82 @@
+"""Class names, from label files as people have them."""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from zeropoint.errors import InvalidValueError
+
+_INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;=)]|\.?\s)\s*(.*)")
+_IMAGENET_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Labels:
+    file: str
+    #: The names by class. Those of a plain list count from 0, blank lines included.
+    names: dict[int, str]
+
+    @classmethod
+    def read(cls, path: Path) -> "Labels":
+        """One name a line, each perhaps after its index; or a JSON list or object."""
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            names = _from_json(text) if path.suffix.lower() == ".json" else _from_lines(text)
+        except OSError as error:
+            raise InvalidValueError(f"cannot read {path}: {error.strerror}") from error
+        except UnicodeDecodeError as error:
+            raise InvalidValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        except ValueError as error:
+            raise InvalidValueError(f"{path} is not a list of labels: {error}") from error
+        if not names:
+            raise InvalidValueError(f"{path} holds no labels")
+        return cls(path.name, names)
+
+    def fitted(self, classes: int) -> dict[int, str]:
+        """The names for a model with this many classes. A list that is one off is all wrong."""
+        lowest, highest = min(self.names), max(self.names)
+        has_gaps = highest - lowest + 1 > len(self.names)
+        if (has_gaps or lowest > 0) and highest < classes:
+            return self.names
+        listed = [self.names[index] for index in sorted(self.names)]
+        if not has_gaps:
+            if len(listed) != classes:
+                listed = [name for name in listed if name]
+            # ImageNet models and their lists come with and without a first class for background.
+            if (len(listed), classes) == (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):
+                listed.insert(0, "background")
+            elif len(listed) == classes + 1 and listed[0].strip("_").lower() == "background":
+                del listed[0]
+            if len(listed) == classes:
+                return dict(enumerate(listed))
+        held = f"labels up to index {highest}" if has_gaps else f"{len(listed)} labels"
+        raise InvalidValueError(f"{self.file} has {held}, but the model has {classes} classes")
+
+
+def _from_lines(text: str) -> dict[int, str]:
+    lines = [line.strip() for line in text.rstrip().splitlines()]
+    matches = [_INDEXED.fullmatch(line) for line in lines if line]
+    indexed = {int(match[1]): match[2] for match in matches if match}
+    # Names may begin with numbers too, as in "20 km/h", but those do not count from the start.
+    if indexed and len(indexed) == len(matches) and min(indexed) <= 1:
+        return _unquoted(indexed.items())
+    return _unquoted(enumerate(lines))
+
+
+def _unquoted(names: Iterable[tuple[int, str]]) -> dict[int, str]:
+    return {index: re.sub(r"""^(["'])(.*)\1,?$""", r"\2", name) for index, name in names}
+
+
+def _from_json(text: str) -> dict[int, str]:
+    """Keras lists each class as [WordNet id, name]; Hugging Face keeps them under "id2label"."""
+    content = json.loads(text)
+    if isinstance(content, list):
+        content = dict(enumerate(content))
+    if not isinstance(content, dict) or not isinstance(content.get("id2label", {}), dict):
+        raise ValueError("expected a list of names, or an object from index to name")
+    return {
+        int(index): " ".join(map(str, name)) if isinstance(name, list) else str(name)
+        for index, name in content.get("id2label", content).items()
+    }

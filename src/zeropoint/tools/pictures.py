@@ -1,0 +1,150 @@
+"""Pictures as a model's input."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from zeropoint.errors import InvalidValueError
+from zeropoint.loaders.source import TensorInfo
+from zeropoint.quant import Array, Shape, Spec, quantize
+
+#: Pillow knows more formats, but some of those start other programs.
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+_MODES = {1: "L", 3: "RGB"}
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """Real value = (pixel - mean) / std, for pixels from 0 to 255."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __post_init__(self) -> None:
+        if not np.isfinite([*self.mean, *self.std]).all() or min(self.std) <= 0:
+            raise InvalidValueError(f"{self}: --mean must be finite and --std positive")
+        if max(self.std) < 1 and max(self.mean) <= 1:
+            raise InvalidValueError(
+                f"{self}: --mean and --std apply to pixels from 0 to 255; "
+                "these look meant for 0 to 1, so multiply them by 255"
+            )
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{v:g}" for v in values) for values in (self.mean, self.std))
+        return f"(pixel - {mean}) / {std}"
+
+
+PRESETS = {
+    "raw": Normalization((0,), (1,)),
+    "unit": Normalization((0,), (255,)),
+    "symmetric": Normalization((127.5,), (127.5,)),
+    "imagenet": Normalization((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+}
+
+
+def is_picture_suffix(suffix: str) -> bool:
+    return Image.registered_extensions().get(suffix.lower()) in FORMATS
+
+
+def decode(data: bytes) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
+    try:
+        Image.init()
+        picture: Image.Image = Image.open(io.BytesIO(data), "r", _available_formats())
+        ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode == "F":
+            raise ValueError("its pixels are floats, whose range is unknown")
+        if picture.mode.startswith("I"):
+            # Pillow's own conversion would clip 16-bit pixels, not scale them.
+            wide = np.clip(np.asarray(picture), 0, 65535)
+            picture = Image.fromarray(np.rint(wide / 257).astype(np.uint8))
+        if picture.has_transparency_data:
+            white = Image.new("RGBA", picture.size, "white")
+            picture = Image.alpha_composite(white, picture.convert("RGBA"))
+        return picture if picture.mode == "RGB" else picture.convert("RGB")
+    except UnidentifiedImageError:
+        known = ", ".join(_available_formats())
+        raise InvalidValueError(f"not a .npy or .npz file, nor a picture ({known})") from None
+    except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
+        raise InvalidValueError(f"cannot decode the picture: {error}") from error
+
+
+def _available_formats() -> list[str]:
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+@dataclass(frozen=True)
+class PictureInput:
+    """A model input that takes pictures, and how pixels become its values."""
+
+    info: TensorInfo
+    channels_first: bool
+    channels: int
+    #: Height and width; None where the model takes any.
+    size: tuple[int | None, int | None]
+    normalization: Normalization | None
+
+    @classmethod
+    def of(
+        cls, info: TensorInfo, default: Shape, normalization: Normalization | None
+    ) -> "PictureInput":
+        """`default` is the shape that the file suggests for its free dimensions."""
+        # A suggested size of 1 is a placeholder.
+        shape = [d if n is None and d > 1 else n for n, d in zip(info.shape, default, strict=True)]
+        if len(shape) in (3, 4) and shape[-1] in _MODES:
+            found = cls(info, False, shape[-1] or 0, (shape[-3], shape[-2]), normalization)
+        elif len(shape) in (3, 4) and (shape[-3] or 1) in _MODES:
+            found = cls(info, True, shape[-3] or 1, (shape[-2], shape[-1]), normalization)
+        else:
+            raise InvalidValueError(
+                f"input {info.name!r} is {info}, which is not a picture; pass a .npy or .npz file"
+            )
+        found._check_normalization()
+        return found
+
+    def _check_normalization(self) -> None:
+        info, given = self.info, self.normalization
+        if given is None and info.dtype not in (np.uint8, np.int8):
+            raise InvalidValueError(
+                f"input {info.name!r} takes {info.dtype}, so say how its pixels were scaled in "
+                f"training: --normalize {'|'.join(PRESETS)}, or --mean and --std"
+            )
+        if given is not None and info.quant is None and info.dtype.kind != "f":
+            raise InvalidValueError(
+                f"input {info.name!r} takes plain {info.dtype}, which cannot hold {given}"
+            )
+        if given is not None and {len(given.mean), len(given.std)} - {1, self.channels}:
+            raise InvalidValueError(
+                f"{given} does not fit input {info.name!r} with {self.channels} channel(s)"
+            )
+
+    def resized(self, picture: Image.Image) -> tuple[int, int]:
+        """The width and height that the picture will have."""
+        return self.size[1] or picture.width, self.size[0] or picture.height
+
+    def convert(self, picture: Image.Image) -> Array:
+        size = self.resized(picture)
+        picture = picture.resize(size).convert(_MODES[self.channels])
+        pixels = np.asarray(picture).reshape(size[1], size[0], self.channels)
+        values: Array
+        if self.normalization is not None:
+            mean, std = map(np.float32, (self.normalization.mean, self.normalization.std))
+            values = (pixels - mean) / std
+        else:
+            values = pixels if self.info.dtype == np.uint8 else (pixels ^ 0x80).view(np.int8)
+        values = values.transpose(2, 0, 1) if self.channels_first else values
+        values = values[None] if len(self.info.shape) == 4 else values
+        if self.normalization is None:
+            return values
+        return quantize(values, Spec(values.shape, self.info.dtype, self.info.quant))
+
+    def __str__(self) -> str:
+        height, width = self.size
+        size = f"resized to {width}×{height}" if height and width else "at its own size"
+        if self.normalization is None:
+            rule = "pixels as they are" if self.info.dtype == np.uint8 else "pixels less 128"
+        else:
+            rule = f"{self.normalization}{', quantized' if self.info.quant else ''}"
+        return f"{'grey' if self.channels == 1 else 'RGB'}, {size}, {rule}"

@@ -1,0 +1,80 @@
+"""From the bytes of input files to a result: the work that `zeropoint run` hands out."""
+
+import collections
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from PIL import Image
+
+from zeropoint.api.model import Model
+from zeropoint.errors import Error
+from zeropoint.quant import Array, Spec, dequantize
+
+from .drawing import draw
+from .pictures import Normalization
+from .results import Reader, Record, summarise
+from .samples import make_sample
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Prediction:
+    #: What goes into JSON; after a failure, only "error".
+    record: Record
+    outputs: dict[str, Array] | None = None
+    picture: Image.Image | None = None
+
+
+@dataclass(frozen=True)
+class Predictor:
+    normalization: Normalization | None
+    reader: Reader
+    keep_outputs: bool = False
+    draw: bool = False
+
+    def __call__(self, model: Model, files: Sequence[bytes] | Error) -> Prediction:
+        """A bad input, or the error from reading one, is a result like any other."""
+        try:
+            if isinstance(files, Error):
+                raise files
+            return self._predict(model.clone(), files)
+        except Error as error:
+            return Prediction({"error": str(error)})
+
+    def _predict(self, model: Model, files: Sequence[bytes]) -> Prediction:
+        sample = make_sample(model, files, self.normalization)
+        model.versions.get(tuple(array.shape for array in sample.arrays), sample.arrays)
+        start = time.perf_counter()
+        raw = model.run(*sample.arrays)
+        seconds = time.perf_counter() - start
+        real = [
+            dequantize(array, Spec(array.shape, array.dtype, info.quant)) if info.quant else array
+            for info, array in zip(model.outputs, raw, strict=True)
+        ]
+        findings, regions = self.reader.read(real, sample.side)
+        names = [info.name for info in model.outputs]
+        record = {"preprocessing": sample.preprocessing, "seconds": round(seconds, 7), **findings}
+        record["outputs"] = list(map(summarise, names, raw, real))
+        return Prediction(
+            record,
+            dict(zip(names, raw, strict=True)) if self.keep_outputs else None,
+            draw(sample.picture, findings, regions) if self.draw else None,
+        )
+
+
+def in_order(submit: Callable[[Item], Any], items: Iterable[Item], window: int) -> Iterator[Any]:
+    """The results of the futures that `submit` makes, with at most `window` of them alive."""
+    pending: collections.deque[Any] = collections.deque()
+    try:
+        for item in items:
+            pending.append(submit(item))
+            if len(pending) >= window:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
