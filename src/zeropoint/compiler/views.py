@@ -1,9 +1,12 @@
 """Find the nodes that need no kernel, because their output can share their input's memory."""
 
+import math
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from zeropoint.ir import Graph, Node, Tensor
-from zeropoint.ops.movement import Reshape
+from zeropoint.ops.layout import layout_of
+from zeropoint.ops.movement import Concat, Reshape
 
 
 @dataclass
@@ -23,20 +26,37 @@ class Views:
 
 
 def find_views(graph: Graph) -> Views:
+    """Contiguous parts live inside their source, and the inputs of a join inside its result."""
     views = Views()
     edges = {*graph.inputs, *graph.outputs}
+
+    def movable(x: Tensor) -> Tensor | None:
+        """The owner of the memory that `x` fills, if that memory can be anywhere."""
+        owner, _ = views.home(x)
+        fixed = owner in edges or owner.data is not None
+        return None if fixed or owner.spec.nbytes != x.spec.nbytes else owner
+
     for node in graph.nodes:
-        if not isinstance(node.op, Reshape):
-            continue
-        owner, _ = views.home(node.inputs[0])
-        if node.output not in edges:
-            views.inside[node.output] = node.inputs[0], 0
-        elif owner not in edges and owner.data is None:
-            views.inside[owner] = node.output, 0
-        else:
-            continue
-        views.free.add(node)
+        out = node.output
+        layout = layout_of(node)
+        is_part = isinstance(node.op, Reshape) or (layout is not None and layout.contiguous)
+        if is_part and out not in edges:
+            start = 0 if layout is None else layout.offset * out.dtype.itemsize
+            views.inside[out] = node.inputs[0], start
+            views.free.add(node)
+        elif (is_part and node.inputs[0].spec.size == out.spec.size) or _joins_whole(node):
+            parts = node.inputs[:1] if is_part else node.inputs
+            owners = [owner for x in parts if (owner := movable(x))]
+            if len(set(owners)) == len(parts):
+                starts = accumulate((x.spec.nbytes for x in parts), initial=0)
+                views.inside |= {x: (out, start) for x, start in zip(owners, starts, strict=False)}
+                views.free.add(node)
     return views
+
+
+def _joins_whole(node: Node) -> bool:
+    """Whether the node's result is its inputs' bytes, one input after another."""
+    return isinstance(node.op, Concat) and math.prod(node.output.shape[: node.op.axis]) == 1
 
 
 def separate_outputs(graph: Graph) -> Graph:

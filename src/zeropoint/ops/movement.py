@@ -12,7 +12,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from zeropoint.errors import InvalidValueError
-from zeropoint.ir import Graph, Op, Tensor, constant
+from zeropoint.ir import Graph, Op, Tensor
 from zeropoint.quant import Array, Quantization, Shape, Spec, quantize
 
 from .elementwise import Unary
@@ -147,6 +147,12 @@ class Pad(Movement):
             self.reject(f"mode={self.mode!r} cannot extend the empty shape {x.shape}")
         return shape
 
+    def repeats(self, x: Spec) -> bool:
+        """Whether a border runs through the input more than once."""
+        spare = {"reflect": 1, "symmetric": 0, "wrap": 0}.get(self.mode)
+        pairs = zip(x.shape, self.widths, strict=True)
+        return spare is not None and any(max(pair) > size - spare for size, pair in pairs)
+
     def fill(self, out: Spec) -> Array:
         """The code or codes of `value`, shaped to broadcast against the result."""
         return quantize(self.value if out.quant is None else np.float64(self.value), out)
@@ -249,30 +255,41 @@ class GatherND(Gathering):
 def move(graph: Graph, op: Movement, x: Tensor, *others: Tensor, name: str = "") -> Tensor:
     """`graph.add` for a movement, with per-channel scales following their channels."""
     quant = x.quant
-    if quant is None or quant.axis is None:
-        return graph.add(op, x, *others, name=name)
-    shape = op.infer(x.spec, *(other.spec for other in others))
-    if isinstance(op, Pad | Concat | Gather):
-        if isinstance(op, Pad) and not any(op.widths[quant.axis]):
-            return graph.add(op, x, name=name)
-        if isinstance(op, Concat) and op.axis != quant.axis:
-            return graph.add(op, x, *others, name=name)
-        if isinstance(op, Gather) and op.axis != quant.axis:
-            axis = quant.axis - (len(x.shape) if quant.axis > op.axis else 0)
-            moved = Quantization(quant.scale, quant.zero_point, axis)
-            return graph.add(op, x, *others, quant=moved, name=name)
-    if not isinstance(op, Pad | Concat) and all(other.data is not None for other in others):
-        # Move each element's channel number, and see along which axis the numbers then vary.
-        numbers = np.arange(len(quant.scale), dtype=np.int32)
-        numbers = np.broadcast_to(numbers.reshape(quant.broadcast(len(x.shape))[0].shape), x.shape)
-        channels = op.reference(Spec(shape, np.int32), constant(numbers), *others)
-        varying = [axis for axis in range(len(shape)) if np.diff(channels, axis=axis).any()]
-        if len(varying) <= 1:
-            line = tuple(slice(None) if axis in varying else 0 for axis in range(len(shape)))
-            kept = channels[line] if channels.size else 0
-            moved = Quantization(quant.scale[kept], quant.zero_point[kept], *varying)
-            return graph.add(op, x, *others, quant=moved, name=name)
-    op.reject(f"the result would not have one axis for the per-channel {quant}; requantize first")
+    if quant is not None and quant.axis is not None:
+        shape = op.infer(x.spec, *(other.spec for other in others))
+        axis, channels = _follow_axis(op, x.shape, shape, quant.axis, others)
+        quant = Quantization(quant.scale[channels], quant.zero_point[channels], axis)
+    return graph.add(op, x, *others, quant=quant, name=name)
+
+
+def _follow_axis(
+    op: Movement, old: Shape, new: Shape, axis: int, others: Sequence[Tensor]
+) -> tuple[int, Array]:
+    """The result's axis that `axis` becomes, and the old position of each position on it."""
+    channels, added = np.arange(old[axis]), len(new) - len(old)
+    if isinstance(op, Transpose):
+        return op.axes.index(axis), channels
+    if isinstance(op, Slice):
+        return axis, channels[np.array(op.ranges[axis] or [0])]
+    if isinstance(op, Broadcast):
+        return axis + added, channels
+    if isinstance(op, Reshape):
+        # The axis may merge with its neighbours, whose elements then repeat its scales.
+        outer, inner = math.prod(old[:axis]), math.prod(old[axis + 1 :])
+        for i, size in enumerate(new):
+            before, after = math.prod(new[:i]), math.prod(new[i + 1 :])
+            if before * after and outer % before == 0 and inner % after == 0:
+                return i, np.resize(channels.repeat(inner // after), size)
+    if isinstance(op, Gather) and op.axis != axis:
+        return axis + (added if axis > op.axis else 0), channels
+    if isinstance(op, Gather) and others[0].data is not None and not op.batch_axes and added <= 0:
+        return axis, positions(others[0].values, old[axis]).reshape(-1)
+    if isinstance(op, Pad | Concat) and old[axis] == new[axis]:
+        return axis, channels
+    raise InvalidValueError(
+        f"{op.name}: the scales along axis {axis} of shape {old} would not lie along one axis of "
+        f"the result {new}; requantize first"
+    )
 
 
 def reshape(graph: Graph, x: Tensor, shape: Iterable[int], name: str = "") -> Tensor:

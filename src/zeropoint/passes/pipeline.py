@@ -4,7 +4,10 @@ from zeropoint.ir import Graph
 from zeropoint.quant import DType
 
 from .constants import fold_constants
-from .reshapes import merge_reshapes
+from .layouts import defer_movement
+from .padding import fold_padding
+from .products import lower_products
+from .shuffles import merge_shuffles
 from .signedness import prefer_signedness
 from .tables import make_tables
 
@@ -17,9 +20,13 @@ def optimise(graph: Graph, preferred: DType | None, specialised: bool) -> Graph:
     """
     graph.verify()
     graph = fold_constants(graph)
-    graph = merge_reshapes(graph)
+    graph = fold_constants(lower_products(graph))
     if preferred is not None:
         graph = prefer_signedness(graph, preferred)
+    graph = fold_constants(defer_movement(graph))
+    graph = fold_padding(graph)
+    if specialised:
+        graph = merge_shuffles(graph)
     graph = make_tables(graph, specialised)
     graph.verify()
     return graph

@@ -1,0 +1,265 @@
+"""Move a box of elements, whose axes have any strides in the source and in the result."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from zeropoint.kernels.site import Site
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Span, Value, ceil_div, round_up
+from zeropoint.ops.layout import Layout
+from zeropoint.quant import Array
+
+from .blocks import GROUP_BYTES, Block, Pattern, Stream, Tile, cover, power_above, power_below
+from .epilogue import Epilogue
+from .launch import Launch
+
+#: One unit of work moves about this many bytes, which stay in the first-level cache.
+_UNIT_BYTES = 8192
+#: A pattern may span this many registers to end on a register's boundary.
+_PATTERN_REGISTERS = 4
+
+
+class Axis(NamedTuple):
+    size: int
+    #: The strides, in elements.
+    source: int
+    target: int
+
+
+NO_AXIS = Axis(1, 0, 0)
+
+
+class Sweep(NamedTuple):
+    """An axis that the kernel walks in blocks of `step`, a `chunk` of it per unit of work."""
+
+    step: int
+    chunk: Value
+    #: Where the last block begins, or None if there is only one.
+    last: Value | None
+
+    @contextmanager
+    def loop(self, k: CpuBuilder, start: Value) -> Iterator[Value]:
+        if self.last is None:
+            yield k.value(0, k.index)
+            return
+        with k.loop(start, k.min(start + self.chunk, self.last + self.step), self.step) as at:
+            yield at if self.step == 1 else k.min(at, self.last)
+
+
+@dataclass(frozen=True)
+class Move(CpuKernel):
+    """Rows are units of work, each a rectangle of blocks: some lines, and a chunk along them.
+
+    Sizes and strides are data, so that boxes of any rank and shape share their code.
+    """
+
+    block: Block
+    y: Epilogue
+    along: Sweep
+    across: Sweep
+    #: From one line to the next, in the source and in the result.
+    strides: tuple[Value, Value]
+    #: A unit's number has one digit for each row of this table, the fastest first. A row holds
+    #: the digit's size, and what it adds to each of the four `origin`s.
+    digits: Pointer
+    rank: Value
+    #: The offsets in the source and the result, and the positions along and across the lines.
+    origin: tuple[Value, ...]
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        with k.loop(*rows) as unit:
+            rest, sums = k.var(unit), [k.var(start) for start in self.origin]
+            with k.loop(self.rank) as row:
+                size, *amounts = (self.digits.load(row * 5 + i) for i in range(5))
+                digit = rest.get() % size
+                rest.set(rest.get() // size)
+                for total, amount in zip(sums, amounts, strict=True):
+                    total.set(total.get() + digit * amount)
+            source, target, along, across = (total.get() for total in sums)
+            with self.across.loop(k, across) as line:
+                starts = source + line * self.strides[0], target + line * self.strides[1]
+                with self.along.loop(k, along) as at:
+                    self.block.move(k, self.y, *starts, at)
+
+
+class Plan(NamedTuple):
+    """A block, and how it tiles a box."""
+
+    block: Block
+    #: A rough count of cycles per element.
+    cost: float
+    #: The size of the axis along the lines, and the block's extent on it.
+    length: int
+    step: int
+    #: The axis across the lines, and the block's extent on it.
+    across: Axis = NO_AXIS
+    height: int = 1
+    others: Sequence[Axis] = ()
+
+
+def launch(site: Site[Any], y: Epilogue, plan: Plan, size: int, source: int, target: int) -> Launch:
+    """Move `size` elements, starting from these offsets."""
+    others, across = list(plan.others), plan.across
+    per_step = size // (plan.length * across.size * math.prod(axis.size for axis in others))
+    budget = max(_UNIT_BYTES // (per_step * site.output.dtype.itemsize), 1)
+    chunk = round_up(min(plan.length, ceil_div(budget, 4 * plan.height)), plan.step)
+    lines = round_up(ceil_div(budget, chunk), plan.height)
+    # The axes with short strides go fastest, since their elements share cache lines.
+    others.sort(key=lambda axis: min(abs(axis.source), axis.target))
+    chunks = [
+        (ceil_div(plan.length, chunk), 0, 0, chunk, 0),
+        (ceil_div(across.size, lines), 0, 0, 0, lines),
+    ]
+    digits = [(*axis, 0, 0) for axis in others]
+    near = sum(axis.target < across.target * lines for axis in others)
+    digits = [row for row in (*digits[:near], *chunks, *digits[near:]) if row[0] > 1]
+
+    def sweep(length: int, step: int, chunk: int, may_vanish: bool) -> Sweep:
+        single = length == step and may_vanish
+        return Sweep(step, site.scalar(chunk), None if single else site.scalar(length - step))
+
+    kernel = Move(
+        plan.block,
+        y,
+        sweep(plan.length, plan.step, chunk, site.specialised),
+        sweep(across.size, plan.height, lines, may_vanish=False),
+        (site.scalar(across.source), site.scalar(across.target)),
+        site.constant(np.array(digits, np.int64)),
+        site.scalar(len(digits)),
+        tuple(map(site.scalar, (source, target, 0, 0))),
+    )
+    cycles = size * (plan.cost + len(y.stages) / 16)
+    return Launch(kernel, math.prod(row[0] for row in digits), cycles)
+
+
+def pattern_plan(
+    site: Site[Any], streams: Sequence[Stream], which: Array, places: Array, length: int
+) -> Plan:
+    """For `length` steps, whose element i is at `places[i]` of stream `which[i]`."""
+    width, itemsize = len(places), site.output.dtype.itemsize
+    register = site.target.vector_bytes // itemsize
+    # Narrowing nodes in the epilogue are fastest on a whole register of their results.
+    whole = site.target.vector_bytes // min(itemsize, site.result.dtype.itemsize)
+    steps = whole // math.gcd(whole, width)
+    if steps * width > _PATTERN_REGISTERS * whole or steps > length:
+        steps = max(whole // width, 1)
+    if steps > length:
+        steps = power_below(length)
+    pitches = np.array([stream.pitch for stream in streams])[which]
+    every_place = (places + pitches * np.arange(steps)[:, None]).reshape(-1)
+    lanes = min(register, power_above(steps * width))
+    registers = cover(np.tile(which, steps).tolist(), every_place.tolist(), lanes)
+    block = Pattern(
+        tuple(streams),
+        width,
+        steps * width,
+        tuple(map(tuple, registers)),
+    )
+    cycles = 0.5 + sum(0.5 + len(windows) for windows in registers)
+    return Plan(block, cycles / block.size, length, steps)
+
+
+def _with_lines(plan: Plan, axes: Sequence[Axis]) -> Plan:
+    """Give the plan its other axes. The innermost that is long enough goes across the lines."""
+    if not axes:
+        return plan
+    chosen = max(range(len(axes)), key=lambda i: (min(axes[i].size, 8), i))
+    return plan._replace(across=axes[chosen], others=[*axes[:chosen], *axes[chosen + 1 :]])
+
+
+def _patterns(site: Site[Any], x: Pointer, axes: list[Axis]) -> Iterator[Plan]:
+    """Lines along the last axis, or along an earlier one with the axes after it as a pattern."""
+    register = site.target.vector_bytes // x.dtype.itemsize
+    # A pattern is part of the code, and in direct calls it must not span an image's width.
+    widest = _PATTERN_REGISTERS * register if site.specialised else GROUP_BYTES
+    width = 1
+    for index in reversed(range(len(axes))):
+        line, inner = axes[index], axes[index + 1 :]
+        if line.target != width or width > widest:
+            return
+        if abs(line.source) <= max(8, 4 * width):
+            # Far-apart parts, such as the planes of an image, are streams of their own.
+            far = [abs(axis.source) > 4 * register for axis in inner]
+            planes, places = (
+                Layout.of(
+                    (axis.size, axis.source if is_far == wanted else 0)
+                    for axis, is_far in zip(inner, far, strict=True)
+                ).places()
+                for wanted in (True, False)
+            )
+            starts, which = np.unique(planes, return_inverse=True)
+            if len(starts) > 8:
+                return
+            streams = [Stream(x, line.source, site.scalar(start)) for start in starts]
+            plan = pattern_plan(site, streams, which, places, line.size)
+            yield _with_lines(plan, axes[:index])
+        width *= line.size
+
+
+def _tile(site: Site[Any], x: Pointer, axes: list[Axis]) -> Iterator[Plan]:
+    """A transposition, of single elements or of short runs that are contiguous on both sides."""
+    cell = 1
+    if axes[-1].source == 1:
+        *axes, (cell, _, _) = axes
+    cell_bytes = cell * x.dtype.itemsize
+    across = next((axis for axis in axes[:-1] if axis.source == cell), None)
+    if cell_bytes not in (1, 2, 4, 8) or across is None or axes[-1].target != cell:
+        return
+    line, side = axes[-1], GROUP_BYTES // cell_bytes
+    rows, columns = (
+        size if size < side else min(power_below(size), site.target.vector_bytes // cell_bytes)
+        for size in (line.size, across.size)
+    )
+    if rows >= columns:
+        columns = min(columns, side)
+    else:
+        rows = min(rows, side)
+    block = Tile(x, site.scalar(line.source), site.scalar(across.target), cell, rows, columns)
+    cycles = side * (side.bit_length() - 1) + (rows + columns) / 2
+    others = [axis for axis in axes[:-1] if axis is not across]
+    yield Plan(block, cycles / (rows * columns * cell), line.size, rows, across, columns, others)
+
+
+def _elements(site: Site[Any], x: Pointer, axes: list[Axis]) -> Plan:
+    """One element at a time, which suits any strides."""
+    line = axes[-1]
+    stream = Stream(x, site.scalar(line.source))
+    block = Pattern((stream,), 1, 1, tuple(map(tuple, cover([0], [0], 1))))
+    return _with_lines(Plan(block, 1.5, line.size, 1), axes[:-1])
+
+
+def _merged(axes: Sequence[Axis]) -> list[Axis]:
+    """As few axes as describe the box. The last has a stride of 1 in the result."""
+    merged: list[Axis] = []
+    for size, source, target in axes:
+        if size == 1:
+            continue
+        if merged and merged[-1][1:] == (size * source, size * target):
+            size *= merged.pop().size
+        merged.append(Axis(size, source, target))
+    return merged if merged and merged[-1].target == 1 else [*merged, Axis(1, 1, 1)]
+
+
+def move_box(
+    site: Site[Any], y: Epilogue, x: Pointer, axes: Sequence[Axis], source: int = 0, target: int = 0
+) -> Launch:
+    """Move the box that starts at these offsets, by whichever block should be fastest."""
+    axes = _merged(axes)
+
+    def cost(plan: Plan) -> float:
+        """Count the elements that are moved twice, and what it takes to start a line."""
+        if not site.specialised:
+            return plan.cost
+        blocks = ceil_div(plan.length, plan.step)
+        repeats = blocks * plan.step / plan.length
+        repeats *= round_up(plan.across.size, plan.height) / plan.across.size
+        per_line = size / (plan.across.size * math.prod(axis.size for axis in plan.others))
+        return plan.cost * repeats + 2 / (per_line * plan.height)
+
+    size = math.prod(axis.size for axis in axes)
+    plans = *_patterns(site, x, axes), *_tile(site, x, axes), _elements(site, x, axes)
+    return launch(site, y, min(plans, key=cost), size, source, target)
