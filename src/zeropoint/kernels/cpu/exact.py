@@ -1,3 +1,92 @@
-"""Kernels of the exact family."""
+"""LiteRT's bilinear resize. Its other arithmetic runs inside the ordinary kernels."""
 
-CANDIDATES = ()
+from dataclasses import dataclass
+
+from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.site import Site
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, i32, i64
+from zeropoint.ops.exact import POSITION_BITS, ExactBilinear
+
+from .epilogue import Epilogue, Piece, in_epilogue
+from .launch import Launch
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """For each output along an axis: two offsets into the input, and their weights."""
+
+    offsets: Pointer
+    weights: Pointer
+
+    def at(self, output: Size) -> list[tuple[Value, Value]]:
+        places = 2 * output, 2 * output + 1
+        return [(self.offsets.load(place), self.weights.load(place)) for place in places]
+
+
+@dataclass(frozen=True)
+class Bilinear(CpuKernel):
+    """A launch's rows are those of the result."""
+
+    x: Pointer
+    y: Epilogue
+    down: Neighbours
+    across: Neighbours
+    image_size: Size
+    height: Size
+    width: Size
+    channels: int
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        lanes = k.lanes(i32)
+        with k.loop(*rows) as row:
+            image = self.x + row // self.height * self.image_size
+            lines = self.down.at(row % self.height)
+            with k.loop(self.width) as column:
+                sides = self.across.at(column)
+                first = (row * self.width + column) * self.channels
+                for channel, live in k.strides(0, self.channels, lanes):
+                    corners = [
+                        (image.load(line + side + channel, lanes, live), vertical, horizontal)
+                        for side, horizontal in sides
+                        for line, vertical in lines
+                    ]
+                    self.y.store(k, self._mix(k, corners), Piece(first + channel, lanes, live))
+
+    def _mix(self, k: CpuBuilder, corners: list[tuple[Value, Value, Value]]) -> Value:
+        codes, weight = self.x.dtype, self.down.weights.dtype
+        if weight.kind == "f":
+            terms = [q.cast(i32).cast(weight) * a * b for q, a, b in corners]
+            return (sum(terms[1:], terms[0]) + 0.5).cast(i32).cast(codes)
+        wide = i32 if codes.itemsize == 1 else i64
+        terms = [q.cast(wide) * (a * b).cast(wide) for q, a, b in corners]
+        total = sum(terms[1:], terms[0])
+        # Taking one from a negative total sends its ties downward.
+        half, sign = 1 << (2 * POSITION_BITS - 1), total >> (8 * wide.itemsize - 1)
+        return ((total + sign + half) >> (2 * POSITION_BITS)).cast(codes)
+
+
+@candidate(ExactBilinear, fuses=in_epilogue)
+def bilinear_exact(site: Site[ExactBilinear]) -> Launch:
+    """Four weighted neighbours for each pixel, summed in LiteRT's order."""
+    (x,) = site.inputs
+    batch, height, width, channels = site.output.shape
+
+    def neighbours(axis: int, stride: int) -> Neighbours:
+        positions, weights = site.op.taps(x.spec, axis)
+        return Neighbours(site.constant(positions * stride), site.constant(weights))
+
+    kernel = Bilinear(
+        site.read(x),
+        Epilogue.of(site),
+        neighbours(0, x.shape[2] * channels),
+        neighbours(1, channels),
+        site.size(x.shape[1] * x.shape[2] * channels),
+        site.size(height),
+        site.size(width),
+        channels,
+    )
+    vectors = batch * height * width * ceil_div(4 * channels, site.target.vector_bytes)
+    return Launch(kernel, batch * height, cycles=12 * vectors)
+
+
+CANDIDATES = (bilinear_exact,)
