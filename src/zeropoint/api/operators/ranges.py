@@ -17,7 +17,7 @@ Default = Callable[[DType], Quantization]
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        return np.dtype(dtype).newbyteorder("=")
+        return np.dtype(np.dtype(dtype).name)
     except (TypeError, ValueError):
         raise InvalidTypeError(f"dtype must be a NumPy type, got {dtype!r}") from None
 
