@@ -1,6 +1,6 @@
 """Lay out a program's memory: one block of constants, and one arena for all that is between."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -19,12 +19,18 @@ class Constants:
     size: int = 0
     #: Offsets and arrays, by type, shape and a sample of the contents.
     _placed: dict[tuple[object, ...], list[tuple[int, Array]]] = field(default_factory=dict)
+    _known: dict[int, tuple[int, Array]] = field(default_factory=dict)
 
     def place(self, array: Array) -> int:
+        if id(array) not in self._known:
+            self._known[id(array)] = self._find_room(array), array
+        return self._known[id(array)][0]
+
+    def _find_room(self, array: Array) -> int:
         sample = array.flat[:: array.size // 61 + 1].tobytes()
         alike = self._placed.setdefault((array.dtype, array.shape, sample), [])
         for offset, other in alike:
-            if other is array or other.tobytes() == array.tobytes():
+            if other.tobytes() == array.tobytes():
                 return offset
         alike.append((self.size, array))
         self.size += round_up(array.nbytes, ALIGNMENT)
@@ -36,7 +42,10 @@ class Constants:
             np.ndarray(array.shape, array.dtype, block, offset)[...] = array
 
 
-def plan_arena(uses: Iterable[Iterable[Tensor]]) -> tuple[dict[Tensor, int], int]:
+def plan_arena(
+    uses: Iterable[Iterable[Tensor]],
+    size_of: Callable[[Tensor], int] = lambda tensor: tensor.spec.nbytes,
+) -> tuple[dict[Tensor, int], int]:
     """Offsets for the tensors that each step uses, and the arena's size.
 
     A tensor lives from the first step that uses it to the last. The largest tensors go first,
@@ -48,8 +57,8 @@ def plan_arena(uses: Iterable[Iterable[Tensor]]) -> tuple[dict[Tensor, int], int
             lives[tensor] = range(lives[tensor].start if tensor in lives else step, step + 1)
     taken: dict[int, list[tuple[int, int]]] = {}
     offsets, total = {}, 0
-    for tensor in sorted(lives, key=lambda tensor: -tensor.spec.nbytes):
-        size, offset = round_up(tensor.spec.nbytes, ALIGNMENT), 0
+    for tensor in sorted(lives, key=size_of, reverse=True):
+        size, offset = round_up(size_of(tensor), ALIGNMENT), 0
         for start, stop in sorted({span for step in lives[tensor] for span in taken.get(step, ())}):
             if offset + size <= start:
                 break

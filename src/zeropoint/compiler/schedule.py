@@ -7,9 +7,9 @@ from zeropoint.kernels.cpu.launch import Launch
 from zeropoint.lang import ceil_div
 
 #: What it costs threads to meet and hand their results over, in cycles.
-_MEETING = 2500
+MEETING = 2500
 #: Bytes per cycle that one core draws from other cores' caches and from the shared one.
-_BANDWIDTH = 8
+BANDWIDTH = 8
 
 
 class Rectangle(NamedTuple):
@@ -19,24 +19,35 @@ class Rectangle(NamedTuple):
     column_stop: int
 
 
-def divide(launch: Launch, threads: int) -> list[Rectangle]:
-    """The rectangles, at most one a thread, that should finish the launch soonest."""
+def _best_grid(launch: Launch, threads: int) -> tuple[float, int, int]:
+    """The shortest time, and the parts down and across that give it."""
     bands = ceil_div(launch.rows, launch.grain)
 
-    def time(grid: tuple[int, int]) -> float:
-        height = ceil_div(bands, grid[0]) / bands
-        width = ceil_div(launch.columns, grid[1]) / launch.columns
-        traffic = launch.shared_by_rows * width + launch.shared_by_columns * height
-        parts = grid[0] * grid[1]
-        meeting = _MEETING + 50 * parts if parts > 1 else 0
-        return launch.cycles * height * width + traffic / _BANDWIDTH + meeting
+    def time(down: int, across: int) -> float:
+        height = ceil_div(bands, down) / bands
+        width = ceil_div(launch.columns, across) / launch.columns
+        traffic = launch.shared_by_rows * width + launch.shared_by_columns * (
+            height - 1 / down / across
+        )
+        meeting = MEETING + 50 * down * across if down * across > 1 else 0
+        return launch.cycles * height * width + traffic / BANDWIDTH + meeting
 
-    grids = [
-        (down, across)
+    return min(
+        (time(down, across), down, across)
         for across in range(1, min(threads, launch.columns) + 1)
         for down in range(1, min(threads // across, bands) + 1)
-    ]
-    down, across = min(grids, key=time)
+    )
+
+
+def shared_time(launch: Launch, threads: int) -> float:
+    """The estimated cycles until `divide`'s rectangles are all done."""
+    return _best_grid(launch, threads)[0]
+
+
+def divide(launch: Launch, threads: int) -> list[Rectangle]:
+    """The rectangles, at most one a thread, that should finish the launch soonest."""
+    _, down, across = _best_grid(launch, threads)
+    bands = ceil_div(launch.rows, launch.grain)
     rows = [min(bands * i // down * launch.grain, launch.rows) for i in range(down + 1)]
     columns = [launch.columns * i // across for i in range(across + 1)]
     return [Rectangle(*r, *c) for r in pairwise(rows) for c in pairwise(columns)]

@@ -79,7 +79,8 @@ class CpuExecutable(Executable):
         self.inputs, self.outputs, self.steps = program.inputs, program.outputs, program.steps
         self._margin, self._arena_bytes = program.margin, program.arena_bytes
         self._scratch_bytes = round_up(program.scratch_bytes + program.margin, 8 * LINE)
-        self._threads = max(map(len, program.phases), default=1)
+        self._threads = program.threads
+        self._most_items = max(map(len, program.phases), default=1)
         self._pool = shared_pool(threads) if self._threads > 1 else None
 
         functions = {
@@ -137,7 +138,7 @@ class CpuExecutable(Executable):
         scratch = round_up(2 * self._margin + self._arena_bytes, 8 * LINE)
         memory = allocate(scratch + self._threads * self._scratch_bytes)
         stride = round_up(FIRST_ARRAY + len(self.inputs) + len(self.outputs), LINE)
-        record = words(Job.SIZE + self._threads * (stride + 2 * LINE))
+        record = words(Job.SIZE + self._threads * stride + self._most_items * 2 * LINE)
         bases = record[Job.SIZE :][: self._threads * stride].reshape(-1, stride)
         bases[:, CONSTANTS] = address(self._constants)
         bases[:, ARENA] = address(memory) + self._margin

@@ -46,7 +46,7 @@ def _relax(k: CpuBuilder, job: Pointer, spins: Value) -> Value:
 def take_part(k: CpuBuilder, address: Value, thread: Value) -> None:
     """Work through a job's phases as one of its threads.
 
-    Each thread has its own item in a phase, so its data tends to stay in its cache. But any
+    Each thread has its own items in a phase, so its data tends to stay in its cache. But any
     thread may claim any item, and a phase ends when its items are done, whoever did them. So a
     worker that is slow to wake, or has no core, holds up nobody.
     """
@@ -70,8 +70,12 @@ def take_part(k: CpuBuilder, address: Value, thread: Value) -> None:
                     _make_calls(k, job, bases, start, stop)
                     k.publish(claimed + LINE, stamp)
 
-        with k.when(thread < count):
-            attempt(thread)
+        threads = job.load(Job.THREADS)
+        with k.loop(thread, count, threads) as item:
+            attempt(item)
+        with k.when(count > threads), k.loop(count) as item:
+            # Others work forward, so what they have left is at the end.
+            attempt(count - 1 - item)
         spins = k.var(k.constant(0, i64))
         with k.loop(count) as item:
             done = progress + item * (2 * LINE) + LINE

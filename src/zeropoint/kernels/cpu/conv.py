@@ -27,6 +27,8 @@ from .launch import Launch
 _NEAR, _FAR = 16 << 10, 256 << 10
 #: The number of pixels in a row that code for any size is tuned to.
 _TYPICAL_ROW = 224
+#: Images with fewer pixels than this are not worth keeping apart.
+_SMALL_IMAGE = 8
 
 Engines = Callable[[int, int], Iterable[Engine]]
 
@@ -37,8 +39,9 @@ def _geometry(site: Site[Conv]) -> Geometry:
     g = Geometry(x.shape, site.output.shape, window, op.stride, op.dilation, corner, op.groups)
     if window != (1, 1) or op.stride != (1, 1) or max(map(max, op.padding)):
         return g
-    pixels = math.prod(x.shape[:3])
-    return g._replace(x=(1, 1, pixels, g.x[3]), y=(1, 1, pixels, g.y[3]), pointwise=True)
+    images = x.shape[0] if site.specialised and x.shape[1] * x.shape[2] >= _SMALL_IMAGE else 1
+    row = images, 1, math.prod(x.shape[:3]) // images
+    return g._replace(x=(*row, g.x[3]), y=(*row, g.y[3]), pointwise=True)
 
 
 def _merge_pixels(g: Geometry, count: int) -> Geometry:
@@ -141,7 +144,8 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         kernel,
         pixels if g.pointwise else g.y[0] * g.y[1],
         cycles,
-        grain=engine.height if g.pointwise else 1,
+        grain=_grain(g, engine),
+        ordered=True,
         columns=panels,
         shared_by_rows=weight_bytes,
         shared_by_columns=site.inputs[0].spec.nbytes,
@@ -151,6 +155,13 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
 def _together(site: Site[Conv], engine: Engine) -> int:
     together: int = max(site.target.vector_bytes // engine.width, 1)
     return math.gcd(together, engine.height)
+
+
+def _grain(g: Geometry, engine: Engine) -> int:
+    """Whole blocks, unless that would keep a batch from being cut between its images."""
+    if not g.pointwise:
+        return 1
+    return engine.height if g.y[0] == 1 else math.gcd(engine.height, g.y[2])
 
 
 def _panels_inside(engine: Engine, weight_bytes: int) -> bool:
@@ -171,7 +182,7 @@ def _input(
     pixels = _NEAR // pixel_bytes if near and copied else _FAR // (pixel_bytes + g.y[3])
     pixels = round_up(max(pixels, 8 * engine.height), engine.height)
     if g.pointwise:
-        band = min(pixels, round_up(g.y[2], engine.height))
+        band = min(pixels, round_up(g.y[0] * g.y[2], engine.height))
         return Pixels.of(site, g.x[3], dtype, band, engine.height), band
     # Each band wastes part of a block, and copies some rows again.
     pitch = Windows.windows_per_row(g, _together(site, engine))

@@ -32,7 +32,7 @@ class Geometry(NamedTuple):
     #: The padding at the top and on the left.
     corner: Pair
     groups: int
-    #: Whether each input pixel is the window of one result; all pixels then form one row.
+    #: Whether each input pixel is the window of one result; an image's pixels then form one row.
     pointwise: bool = False
 
     @property

@@ -15,7 +15,17 @@ import numpy as np
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, Variable, ceil_div, u64
+from zeropoint.lang import (
+    CpuBuilder,
+    CpuKernel,
+    Pointer,
+    Size,
+    Span,
+    Value,
+    Variable,
+    ceil_div,
+    u64,
+)
 from zeropoint.lang.cpu import interleaved_order
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.window import Pair
@@ -343,6 +353,9 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
         rest = rest - part
     needed = site.constant(parts[1].any((1, 2, 3, 4)).astype(np.uint8)) if len(parts) > 1 else None
     overhang = tiling.columns[-1] + tiling.input_column(tiling.width, 0) + max(site.op.padding[1])
+    # A step reads the rows for all its results, wanted or not.
+    step = tiling.height * tiling.spacing[0]
+    overhang += tiling.input_row(tiling.height - 1, 0) * x.shape[2]
     kernel = Depthwise(
         tiling,
         site.read(x, (overhang * channels + 4 * tiling.lanes) * x.dtype.itemsize),
@@ -359,7 +372,8 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
         kernel,
         batch * rows,
         batch * tiling.cycles(rows, width),
-        grain=tiling.height * tiling.spacing[0],
+        grain=step if batch == 1 else math.gcd(step, rows),
+        ordered=True,
         columns=tiling.chunks,
         shared_by_rows=parts[0].nbytes,
         # Columns would split each pixel, whereas the layers around tend to split by rows.

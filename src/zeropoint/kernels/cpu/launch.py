@@ -19,3 +19,6 @@ class Launch:
     #: Bytes that every band of rows reads again (weights), and every band of columns (inputs).
     shared_by_rows: int = 0
     shared_by_columns: int = 0
+    #: Whether the rows are equal, consecutive parts of the result's memory, and the kernel reads
+    #: no more for them than the operator needs, plus the margin. Such steps can run as chains.
+    ordered: bool = False
