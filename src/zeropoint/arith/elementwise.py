@@ -18,9 +18,11 @@ from zeropoint.ops.elementwise import (
     is_flip,
     is_integer,
 )
+from zeropoint.ops.exact import FixedPoint
 from zeropoint.ops.functions import ON_INTEGERS
 from zeropoint.quant import DType, Spec, code_range
 
+from .exact import FixedPointStage
 from .integers import CastStage, IntegerStage
 from .pair_sum import PairSumStage
 from .reals import DequantizeStage, FormulaStage, QuantizeStage
@@ -70,7 +72,7 @@ def has_stage(node: Node) -> bool:
     types = {spec.dtype for spec in (*inputs, out)}
     if any(dtype.kind not in "iuf" for dtype in types) or {f16, f64} <= types:
         return False
-    if isinstance(op, Clamp | Lookup | Cast | Dequantize):
+    if isinstance(op, Clamp | Lookup | Cast | Dequantize | FixedPoint):
         return True
     if out.quant is not None and out.dtype.itemsize > 4:
         return False
@@ -95,6 +97,8 @@ def make_stage(node: Node, arguments: Arguments) -> Stage:
         return ClampStage(lowest, highest)
     if isinstance(op, Lookup):
         return _lookup(op, inputs[0], out, arguments)
+    if isinstance(op, FixedPoint):
+        return FixedPointStage.of(node, arguments)
     if isinstance(op, Cast):
         return CastStage(out.dtype)
     if isinstance(op, Dequantize):
