@@ -129,7 +129,17 @@ def test_narrow(machine, rng, source, dtype):
 
 @pytest.mark.parametrize(
     ("left", "right", "depth"),
-    [(u8, i8, 4), (i8, i8, 4), (i8, u8, 4), (u8, u8, 4), (i16, i16, 2), (i16, i16, 1), (u8, i8, 2)],
+    [
+        (u8, i8, 4),
+        (i8, i8, 4),
+        (i8, u8, 4),
+        (u8, u8, 4),
+        (i16, i16, 2),
+        (i16, i16, 1),
+        (i8, i8, 2),
+        (u8, u8, 2),
+        (u8, i8, 2),
+    ],
     ids=str,
 )
 def test_dot(machine, rng, left, right, depth):
@@ -150,6 +160,59 @@ def test_dot(machine, rng, left, right, depth):
     check(machine, body, [total, a, b], (total + products).astype(i32))
 
 
+def test_dot_into_16_bits(machine, rng):
+    total, a, b = draw(rng, i16, 40) // 4, draw(rng, u8, 80), draw(rng, i8, 80) // 4
+
+    def body(k, total, a, b, y):
+        y.store(0, k.dot(total.load(0, 40), a.load(0, 80), b.load(0, 80)))
+
+    check(machine, body, [total, a, b], total + (a * b).reshape(-1, 2).sum(axis=1, dtype=i16))
+
+
+def test_dot_with_ones(machine, rng):
+    total, a = draw(rng, i32, 20) // 2, draw(rng, i16, 40)
+
+    def body(k, total, a, y):
+        y.store(0, k.dot(total.load(0, 20), a.load(0, 40), k.value(1, i16, 40)))
+
+    check(machine, body, [total, a], total + a.reshape(-1, 2).sum(axis=1, dtype=i32))
+
+
+def test_dot_square(machine, rng):
+    total, a, b = draw(rng, i32, 4) // 2, draw(rng, i8, 16), draw(rng, i8, 16)
+    a[:8] = b[8:] = -128
+
+    def body(k, total, a, b, y):
+        y.store(0, k.dot_square(total.load(0, 4), a.load(0, 16), b.load(0, 16)))
+
+    products = a.reshape(2, 8).astype(i32) @ b.reshape(2, 8).T
+    check(machine, body, [total, a, b], total + products.ravel())
+
+
+def test_high_product(machine, rng):
+    a, b = draw(rng, i32), np.maximum(draw(rng, i32), 1 - 2**31)
+    a[::5], b[::5] = rng.integers(-9, 9, len(a[::5])), 2**30
+
+    def body(k, a, b, y):
+        for start, lanes in pieces():
+            for row, other in enumerate((b.load(start, lanes), b.load(1))):
+                y.store(row * sum(LANES) + start, k.high_product(a.load(start, lanes), other))
+
+    products = np.concatenate([a.astype(i64) * b, a.astype(i64) * b[1]])
+    check(machine, body, [a, b], ((products + 2**30) >> 31).astype(i32))
+
+
+def test_pick(machine, rng):
+    size = machine.target.vector_bytes
+    table, indices = draw(rng, u8, size), draw(rng, u8) % size
+
+    def body(k, table, indices, y):
+        for start, lanes in pieces():
+            y.store(start, k.pick(table.load(0, size), indices.load(start, lanes)))
+
+    check(machine, body, [table, indices], table[indices])
+
+
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize(
     ("codes", "entries"), [(i8, u8), (u8, i8), (u8, i16), (i8, f32), (i16, i16), (u16, u8)], ids=str
@@ -163,7 +226,9 @@ def test_lookup(machine, rng, codes, entries, padded):
     def body(k, table, x, y):
         with k.loop(0, 384, 128) as offset:
             for start, lanes in pieces(counts):
-                found = k.lookup(replace(table, padded=padded), x.load(offset + start, lanes))
+                found = k.lookup(
+                    replace(table, padded=padded, constant=padded), x.load(offset + start, lanes)
+                )
                 y.store(offset + start, found)
 
     check(machine, body, [table, x], table[x.view(f"u{codes.itemsize}")])

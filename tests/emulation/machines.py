@@ -78,7 +78,9 @@ MACHINES = {
     "neoverse-n1": _machine("neon-dotprod", "neoverse-n1", "neoverse-n1"),
     "max": _machine("neon-i8mm", "generic", "max,sve=off,sme=off"),
     "sve-128": _machine("sve2", "neoverse-v2", "max,sve-default-vector-length=16"),
-    "sve-256": _machine("sve2", "generic", "max,sve-default-vector-length=32"),
+    "cortex-a510": _machine("sve2", "cortex-a510", "max,sve-default-vector-length=16"),
+    # No such CPU exists, but this form of the target has the most to get wrong on a wider one.
+    "sve-256": _machine("sve2", "cortex-a510", "max,sve-default-vector-length=32"),
 }
 
 _serial = itertools.count()

@@ -22,6 +22,7 @@ class Dot:
 
 BYTE_QUADS = Dot.of(4, "uint8", "int8", "int32")
 SIGNED_QUADS = Dot.of(4, "int8", "int8", "int32")
+SIGNED_PAIRS = Dot.of(2, "int8", "int8", "int32")
 WORD_PAIRS = Dot.of(2, "int16", "int16", "int32")
 
 
@@ -50,6 +51,16 @@ class Target:
         """Whether a 256-entry byte table takes only a few shuffles."""
         return bool(self.features & {"avx512vbmi", "neon"})
 
+    @property
+    def dot_by_lane(self) -> bool:
+        """Whether a product can take one operand from a lane of a register, spread for free."""
+        return self.arch == "aarch64"
+
+    @property
+    def dot_square(self) -> bool:
+        """Whether `CpuBuilder.dot_square` of bytes is one instruction."""
+        return "i8mm" in self.features
+
 
 _AVX2 = frozenset(
     ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
@@ -64,7 +75,8 @@ _SVE2 = _I8MM | {"sve", "sve2"}
 
 
 def _arm(name: str, features: frozenset[str], tune: str, models: tuple[str, ...] = ()) -> Target:
-    return Target(name, "aarch64", features, tune, 16, 32, SIGNED_QUADS, fma=True, models=models)
+    dot = SIGNED_QUADS if "dotprod" in features else SIGNED_PAIRS
+    return Target(name, "aarch64", features, tune, 16, 32, dot, fma=True, models=models)
 
 
 #: Best first. A name may stand twice: the first entry that suits the CPU serves for it, and the
@@ -79,7 +91,7 @@ TARGETS = (
     _arm("sve2", _SVE2, "cortex-a510", models=("cortex-a510", "cortex-a520")),
     _arm("sve2", _SVE2, "neoverse-v2"),
     _arm("neon-i8mm", _I8MM, "neoverse-v1"),
-    _arm("neon-dotprod", _DOTPROD, "cortex-a76"),
-    _arm("neon", _NEON, "cortex-a72"),
+    _arm("neon-dotprod", _DOTPROD, "neoverse-n1"),
+    _arm("neon", _NEON, "cortex-a53"),
     Target("generic", "aarch64", registers=32, fma=True),
 )

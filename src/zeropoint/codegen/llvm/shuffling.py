@@ -1,16 +1,40 @@
 """What x86 and Arm share: narrowing by saturating packs, and tables by byte shuffles."""
 
 from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from zeropoint.lang import Pointer, Value, i16, i32, u8
 from zeropoint.lang.types import DType
+from zeropoint.target import Target
 
 from .generic import GenericBuilder
 
+T = TypeVar("T")
+
 
 class ShufflingBuilder(GenericBuilder):
+    def __init__(self, function: Any, target: Target) -> None:
+        super().__init__(function, target)
+        self._prologue = self.ir.block
+        self._tables: dict[tuple[Any, DType], Any] = {}
+
+    def once(self, table: Pointer, prepare: Callable[[], T]) -> T:
+        """A table's registers: made ahead of all loops, if it is one of the kernel's constants.
+
+        LLVM would leave the loads in the loop, as it cannot tell that they are safe to move.
+        """
+        if not table.constant or getattr(table.handle, "parent", None) is not self._prologue:
+            return prepare()
+        key = table.handle, table.dtype
+        if key not in self._tables:
+            with self.ir.goto_block(self._prologue):
+                self._tables[key] = prepare()
+        prepared: T = self._tables[key]
+        return prepared
+
     @abstractmethod
     def pack(self, low: Value, high: Value, dtype: DType) -> Value:
         """Saturate two signed registers into one. Each 16 bytes take half from either."""
@@ -18,6 +42,10 @@ class ShufflingBuilder(GenericBuilder):
     @abstractmethod
     def look_up_bytes(self, table: Pointer, codes: Value) -> Value:
         """`lookup` of uint8 codes in a table of uint8."""
+
+    def table_registers(self, table: Pointer, entries: int) -> list[Value]:
+        lanes = self.lanes(table.dtype)
+        return self.once(table, lambda: [table.load(i, lanes) for i in range(0, entries, lanes)])
 
     def _pack_all(self, parts: list[Value], dtype: DType) -> list[Value]:
         pairs = zip(parts[::2], parts[1::2] + parts[-1:], strict=False)

@@ -109,6 +109,40 @@ class Avx2Builder(Sse2Builder):
         words = self.piecewise(lambda part: self._gather(table, part), indices)
         return words.cast(unsigned(table.dtype)).view(table.dtype)
 
+    def dot(self, total: Value, a: Value, b: Value) -> Value:
+        if (total.dtype, a.dtype, b.dtype, a.lanes) != (i16, u8, i8, 2 * total.lanes):
+            return super().dot(total, a, b)
+        # This saturates, which is why it serves only where the caller asks for 16-bit sums.
+        width = self.target.vector_bytes
+        name = _FAMILY[width].format("pmadd.ub.sw" if width == 32 else "pmaddubs.w")
+        return total + self.piecewise(lambda *v: self.intrinsic(name, i16, width // 2, *v), a, b)
+
+    def pick(self, table: Value, indices: Value) -> Value:
+        """A byte shuffle reaches only 16 entries, so each 16 get their own."""
+        name, lanes = _FAMILY[self.target.vector_bytes].format("pshuf.b"), self.lanes(u8)
+
+        def pick_from(entries: Value, part: Value) -> Value:
+            if entries.lanes == 16:
+                return self.intrinsic(name, u8, lanes, entries.repeat(lanes), part)
+            middle = entries.lanes // 2
+            low, high = (pick_from(side, part) for side in entries.split(middle))
+            return self.select((part & middle).ne(0), high, low)
+
+        return self.piecewise(lambda part: pick_from(table, part), indices)
+
+    def high_product(self, a: Value, b: Value) -> Value:
+        """The widening multiply takes every other lane, so even and odd ones go apart."""
+
+        def multiply(*operands: Value) -> Value:
+            x, y = (operand.view(i64) for operand in operands)
+            even = ((x << 32 >> 32) * (y << 32 >> 32) + 2**30).view(u64) >> 31
+            odd = ((x >> 32) * (y >> 32) + 2**30) << 1
+            odd_lanes = self.constant([0, 1] * x.lanes, boolean)
+            return self.select(odd_lanes, odd.view(i32), even.view(i32))
+
+        a, b = self._match(a, b)
+        return super().high_product(a, b) if a.lanes == 1 else self.piecewise(multiply, a, b)
+
     def _gather(self, table: Pointer, indices: Value) -> Value:
         zero, every_lane = self.value(0, i32, 8), self.value(-1, i32, 8)
         scale = self.constant(table.dtype.itemsize, i8)
@@ -126,8 +160,12 @@ class Avx2Builder(Sse2Builder):
         A shuffle gives 0 for a negative index, so an index that falls by 16 each row takes part
         up to its own row. Each row holds its difference from the one before, and these add up.
         """
-        rows = [table.load(start, 16).repeat(32) for start in range(0, 256, 16)]
-        changes = [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+
+        def differences() -> list[Value]:
+            rows = [table.load(start, 16).repeat(32) for start in range(0, 256, 16)]
+            return [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+
+        changes = self.once(table, differences)
 
         def shuffle(row: int, index: Value) -> Value:
             return self.intrinsic("llvm.x86.avx2.pshuf.b", u8, 32, changes[row], index)
@@ -222,10 +260,14 @@ class Avx512Builder(Avx2Builder):
     def lookup(self, table: Pointer, codes: Value) -> Value:
         if (codes.dtype.itemsize, table.dtype.itemsize) != (1, 2) or codes.lanes < 4:
             return super().lookup(table, codes)
-        entries, indices = table.view(u16), codes.view(u8).cast(u16)
-        return self.piecewise(lambda part: self._permute(entries, 256, part), indices).view(
-            table.dtype
-        )
+        rows, indices = self.table_registers(table.view(u16), 256), codes.view(u8).cast(u16)
+        return self.piecewise(lambda part: self._permute(rows, part), indices).view(table.dtype)
+
+    def pick(self, table: Value, indices: Value) -> Value:
+        if "avx512vbmi" not in self.target.features:
+            return super().pick(table, indices)
+        name = "llvm.x86.avx512.permvar.qi.512"
+        return self.piecewise(lambda part: self.intrinsic(name, u8, 64, table, part), indices)
 
     def _gather(self, table: Pointer, indices: Value) -> Value:
         zero, every_lane = self.value(0, i32, 16), self.value(True, boolean, 16)
@@ -234,13 +276,14 @@ class Avx512Builder(Avx2Builder):
         return self._access(name, zero, table, indices, every_lane, scale)
 
     def look_up_bytes(self, table: Pointer, codes: Value) -> Value:
+        rows = self.table_registers(table, 256)
         if "avx512vbmi" in self.target.features:
-            return self.piecewise(lambda part: self._permute(table, 256, part), codes)
+            return self.piecewise(lambda part: self._permute(rows, part), codes)
 
         def look_up(part: Value) -> Value:
             """Fetch the pair of entries that holds each code's own, then move that into place."""
-            pairs, words = table.view(u16), part.view(u16)
-            even, odd = (self._permute(pairs, 128, words >> shift) for shift in (1, 9))
+            pairs, words = [row.view(u16) for row in rows], part.view(u16)
+            even, odd = (self._permute(pairs, words >> shift) for shift in (1, 9))
             odd_lanes = self.constant([0, 1] * 32, boolean)
             first = self.select(odd_lanes, (odd << 8).view(u8), even.view(u8))
             second = self.select(odd_lanes, odd.view(u8), (even >> 8).view(u8))
@@ -248,15 +291,14 @@ class Avx512Builder(Avx2Builder):
 
         return self.piecewise(look_up, codes)
 
-    def _permute(self, table: Pointer, entries: int, indices: Value) -> Value:
-        """A table's bytes or words at a register of indices, taken modulo its `entries`."""
-        lanes, middle = indices.lanes, entries // 2
-        if middle == lanes:
+    def _permute(self, rows: Sequence[Value], indices: Value) -> Value:
+        """The bytes or words of 2, 4 or 8 registers at indices, whose higher bits are ignored."""
+        lanes, middle = indices.lanes, len(rows) // 2
+        if middle == 1:
             name = f"llvm.x86.avx512.vpermi2var.{'qi' if lanes == 64 else 'hi'}.512"
-            low, high = table.load(0, lanes), table.load(lanes, lanes)
-            return self.intrinsic(name, indices.dtype, lanes, low, indices, high)
-        low, high = (self._permute(table + start, middle, indices) for start in (0, middle))
-        return self.select((indices & middle).ne(0), high, low)
+            return self.intrinsic(name, indices.dtype, lanes, rows[0], indices, rows[1])
+        low, high = (self._permute(side, indices) for side in (rows[:middle], rows[middle:]))
+        return self.select((indices & middle * lanes).ne(0), high, low)
 
 
 class AmxBuilder(Avx512Builder):

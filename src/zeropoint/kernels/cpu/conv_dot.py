@@ -1,66 +1,233 @@
-"""The matrix engine that keeps a block of sums in vector registers."""
+"""The matrix engines that keep a block of sums in vector registers."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
-from zeropoint.lang import CpuBuilder, Pointer, Size, ceil_div
+from zeropoint.lang import CpuBuilder, Pointer, Value, Variable, ceil_div, i16, i64
 from zeropoint.quant import Array
 from zeropoint.target import Dot, Target
 
-from .conv_engine import Engine
+from .conv_engine import Engine, Work
 from .conv_input import Input
+
+#: Per cycle, about what the cores of every target manage.
+_PRODUCTS, _LOADS = 2, 1.6
+#: The cycles until a sum can take its next product.
+_LATENCY = 4
 
 
 @dataclass(frozen=True)
 class DotEngine(Engine):
     """Each step spreads one dot product's activations per pixel against all filters."""
 
-    #: The filters in one register.
+    #: The filters in one register of sums.
     lanes: int
+    #: The steps in one round of the loop.
+    unroll: int
+    #: Whether a pixel's activations for a round are one register, of which each step takes a lane.
+    by_lane: bool
+
+    longest_round: ClassVar[int] = 4
 
     @classmethod
-    def choices(cls, target: Target, dot: Dot, runs: int, run: int) -> Iterator["DotEngine"]:
-        lanes = target.vector_bytes // dot.total.itemsize
+    def choices(
+        cls, target: Target, dot: Dot, runs: int, run: int, *, symmetric: bool = False
+    ) -> Iterator["DotEngine"]:
+        """`symmetric` says that no weight is −128."""
+        if target.dot_square and dot == target.dot:
+            yield from SquareEngine.blocks(target, dot, runs, run)
+        if target.dot_by_lane and dot.weight.itemsize > 1:
+            # A widening multiply-add is one instruction there, and a sum of two is four.
+            dot = replace(dot, depth=1)
+        engine = cls
+        if (dot.depth, dot.weight.itemsize) == (2, 1):
+            engine = PairedEngine if symmetric else WideningEngine
+        yield from engine.blocks(target, dot, runs, run)
+
+    @classmethod
+    def blocks(cls, target: Target, dot: Dot, runs: int, run: int) -> Iterator["DotEngine"]:
+        """The blocks that are worth trying, of those that fit the registers."""
+        lanes, steps = target.vector_bytes // dot.total.itemsize, ceil_div(run, dot.depth)
+        # Out of a loop, LLVM would load all of a long round's weights first, and spill them.
+        unroll = min(cls.longest_round if steps >= 8 else 2, lanes) if target.dot_by_lane else 1
         for vectors in (4, 2, 1):
-            # Besides the sums: the weights, the activations and one product.
-            tallest = min((target.registers - vectors - 2) // vectors, 16)
-            for height in sorted({*range(max(tallest - 3, 1), tallest + 1), 1, 2, 4})[::-1]:
-                if height <= tallest:
-                    steps = ceil_div(run, dot.depth)
-                    yield cls(dot, height, vectors * lanes, runs, steps, dot.depth, lanes)
+            fitting = [
+                height
+                for height in range(16, 0, -1)
+                if cls._needs(height, vectors, target.dot_by_lane) <= target.registers
+            ]
+            for height in dict.fromkeys([*fitting[:4], *(h for h in (4, 2, 1) if h in fitting)]):
+                block = height, vectors * lanes, runs, steps, dot.depth
+                yield cls(dot, *block, lanes, unroll, target.dot_by_lane)
+
+    @staticmethod
+    def _needs(height: int, vectors: int, by_lane: bool) -> int:
+        """The registers for the sums, the weights, the activations and one product."""
+        return (height + 1) * vectors + (height + 1 if by_lane else 1) + 1
 
     @property
     def cycles(self) -> float:
-        vectors = self.width // self.lanes
-        products, loads, latency = self.height * vectors / 2, (self.height + vectors) / 1.6, 4
-        return self.runs * self.steps * max(products, loads, latency) + products + 10
+        products = self._registers / _PRODUCTS
+        return self.runs * self.steps * self._step_cycles + products + 10
+
+    @property
+    def _registers(self) -> int:
+        return self.height * self.width // self.lanes
+
+    @property
+    def _step_cycles(self) -> float:
+        loads = self.width // self.lanes + self.height / (self.unroll if self.by_lane else 1)
+        return max(self._registers / _PRODUCTS, loads / _LOADS, _LATENCY)
 
     def arrange(self, words: Array) -> Array:
         return words.transpose(0, 2, 3, 1)
 
-    def multiply(
+    def advance(self, k: CpuBuilder, x: Input, work: Work) -> None:
+        """The core overlaps finishing and multiplying by itself."""
+        work.finish(0)
+        with k.when(work.active):
+            totals = [[k.var(start) for start in row] for row in self._starts(work.bias)]
+            with k.loop(self.runs) as run:
+                for step, count in k.strides(0, self.steps, self.unroll):
+                    assert isinstance(count, int)
+                    first = work.block + x.run_offset(run) + step * self.step
+                    pixels = [first + row * x.stride for row in range(self.height)]
+                    filters = work.panel + (run * self.steps + step) * (self.step * self.width)
+                    self._round(k, totals, pixels, filters, count)
+            for i, sums in enumerate(self._rows(k, totals)):
+                work.sums.store(i * self.lanes, sums)
+
+    def _starts(self, bias: Pointer) -> list[list[Value]]:
+        """The block's registers before the first step."""
+        return [bias.load(0, self.width).split(self.lanes)] * self.height
+
+    def _rows(self, k: CpuBuilder, totals: list[list[Variable]]) -> list[Value]:
+        """The block's registers after the last step, pixel by pixel."""
+        return [total.get() for row in totals for total in row]
+
+    def _round(
         self,
         k: CpuBuilder,
-        x: Input,
-        block: Pointer,
-        panel: Pointer,
-        bias: Pointer,
-        sums: Pointer,
-        meanwhile: Callable[[Size], None],
+        totals: list[list[Variable]],
+        pixels: Sequence[Pointer],
+        filters: Pointer,
+        count: int,
     ) -> None:
-        meanwhile(0)
-        columns, operands = range(0, self.width, self.lanes), self.lanes * self.step
-        initial = [bias.load(column, self.lanes) for column in columns]
-        totals = [[k.var(start) for start in initial] for _ in range(self.height)]
-        with k.loop(self.runs) as run, k.loop(self.steps) as step:
-            pixels = block + x.run_offset(run) + step * self.step
-            filters = panel + (run * self.steps + step) * (self.step * self.width)
-            weights = [filters.load(column * self.step, operands) for column in columns]
+        activations = self._words(pixels)
+        for step in range(count):
+            weights = self._weights(filters, step)
             for row, row_totals in enumerate(totals):
-                word = (pixels + row * x.stride).view(self.word).load()
-                spread = word.repeat(self.lanes).view(self.dot.activation)
+                spread = self._spread(activations(row, step))
                 for total, factors in zip(row_totals, weights, strict=True):
                     total.set(k.dot(total.get(), spread, factors))
-        for row, row_totals in enumerate(totals):
-            for column, total in zip(columns, row_totals, strict=True):
-                sums.store(row * self.width + column, total.get())
+
+    def _words(self, pixels: Sequence[Pointer]) -> Callable[[int, int], Value]:
+        """A function that gives one pixel's activations for one step of the round, as a scalar."""
+        words = [pixel.view(self.word) for pixel in pixels]
+        if not self.by_lane:
+            return lambda row, step: words[row].load(step)
+        loaded = [row.load(0, self.unroll) for row in words]
+        return lambda row, step: loaded[row][step]
+
+    def _spread(self, word: Value) -> Value:
+        return word.repeat(self.lanes).view(self.dot.activation)
+
+    def _weights(self, filters: Pointer, step: int) -> list[Value]:
+        columns = range(step * self.width, (step + 1) * self.width, self.lanes)
+        return [filters.load(column * self.step, self.lanes * self.step) for column in columns]
+
+
+@dataclass(frozen=True)
+class WideningEngine(DotEngine):
+    """For pairs of bytes, whose products pass through 16 bits on their way into the sums."""
+
+    longest_round = 2
+
+    @staticmethod
+    def _needs(height: int, vectors: int, by_lane: bool) -> int:
+        """Also a second step's weights, the spread activations, and products under way."""
+        return DotEngine._needs(height, vectors, by_lane) + vectors + height + 3
+
+    @property
+    def _step_cycles(self) -> float:
+        """Two instructions make a product, and spreading takes one of its own."""
+        return max((2 * self._registers + self.height) / _PRODUCTS, _LATENCY)
+
+
+@dataclass(frozen=True)
+class PairedEngine(WideningEngine):
+    """Two steps' products widen together. With no weight of −128 they fit: 2 · 128 · 127 < 2¹⁵."""
+
+    def _round(
+        self,
+        k: CpuBuilder,
+        totals: list[list[Variable]],
+        pixels: Sequence[Pointer],
+        filters: Pointer,
+        count: int,
+    ) -> None:
+        activations, ones = self._words(pixels), k.value(1, i16, 2 * self.lanes)
+        for first in range(0, count, 2):
+            weights = {s: self._weights(filters, s) for s in range(first, min(first + 2, count))}
+            for row, row_totals in enumerate(totals):
+                spread = {s: self._spread(activations(row, s)).cast(i16) for s in weights}
+                for i, total in enumerate(row_totals):
+                    products = [spread[step] * weights[step][i].cast(i16) for step in weights]
+                    total.set(k.dot(total.get(), sum(products[1:], products[0]), ones))
+
+
+@dataclass(frozen=True)
+class SquareEngine(DotEngine):
+    """Each register holds the sums of two pixels by two filters, and takes twice the products."""
+
+    @classmethod
+    def blocks(cls, target: Target, dot: Dot, runs: int, run: int) -> Iterator["SquareEngine"]:
+        deep = replace(dot, depth=2 * dot.depth)
+        steps = ceil_div(run, deep.depth)
+        for height, width in ((6, 16), (4, 16), (2, 16), (8, 8), (4, 8)):
+            # The largest block leaves no registers for a second step's activations.
+            unroll = 2 if steps >= 4 and height * width < 96 else 1
+            yield cls(deep, height, width, runs, steps, deep.depth, 4, unroll, by_lane=True)
+
+    @property
+    def cycles(self) -> float:
+        """The sums are shuffled into rows at the end."""
+        return super().cycles + self._registers / _PRODUCTS
+
+    @property
+    def _step_cycles(self) -> float:
+        """Joining two pixels' activations takes the place of a product."""
+        loads = self.width / 2 + self.height
+        return max((self._registers + self.height / 2) / _PRODUCTS, loads / _LOADS, _LATENCY)
+
+    def _starts(self, bias: Pointer) -> list[list[Value]]:
+        pairs = [bias.load(column, 2).repeat(4) for column in range(0, self.width, 2)]
+        return [pairs] * (self.height // 2)
+
+    def _rows(self, k: CpuBuilder, totals: list[list[Variable]]) -> list[Value]:
+        return [
+            k.concat([left.get().view(i64), right.get().view(i64)])[pixel::2].view(self.dot.total)
+            for squares in totals
+            for pixel in range(2)
+            for left, right in zip(squares[::2], squares[1::2], strict=True)
+        ]
+
+    def _round(
+        self,
+        k: CpuBuilder,
+        totals: list[list[Variable]],
+        pixels: Sequence[Pointer],
+        filters: Pointer,
+        count: int,
+    ) -> None:
+        activations = self._words(pixels)
+        for step in range(count):
+            pairs = [
+                k.concat([activations(row, step), activations(row + 1, step)])
+                for row in range(0, self.height, 2)
+            ]
+            for column, squares in enumerate(zip(*totals, strict=True)):
+                weights = filters.load((step * self.width + 2 * column) * self.step, 2 * self.step)
+                for total, pair in zip(squares, pairs, strict=True):
+                    total.set(k.dot_square(total.get(), pair.view(self.dot.activation), weights))
