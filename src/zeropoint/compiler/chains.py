@@ -146,9 +146,10 @@ def _chains_ending(
     last_use: dict[Tensor, int],
     threads: int,
 ) -> Iterator[tuple[int, float]]:
-    """The first step and time of ever longer chains, judged by a band from the middle."""
+    """The first step and time of ever longer chains, judged by a large band from the middle."""
     band = Band()
-    band.prepend(links[end], _cut(links[end], bands, bands // 2), views)
+    middle = (_cut(links[end], bands, index) for index in (bands // 2 - 1, bands // 2))
+    band.prepend(links[end], max(middle, key=lambda rows: rows[1] - rows[0]), views)
     cycles = ideal = spill = 0.0
     weights = 0
     for start in range(end, max(end - _LONGEST, -1), -1):

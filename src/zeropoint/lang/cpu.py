@@ -9,7 +9,7 @@ import numpy as np
 from zeropoint.target import Target
 
 from .builder import Builder
-from .types import DType
+from .types import DType, i32
 from .values import Operand, Pointer, Size, Value
 
 #: A matrix tile has up to this many rows, of up to this many bytes.
@@ -52,6 +52,12 @@ class CpuBuilder(Builder):
         """The 2×2 sums total[i][j] += Σ a[i]·b[j], where each half of `a` and of `b` is a row."""
         (a0, a1), (b0, b1) = a.split(a.lanes // 2), b.split(b.lanes // 2)
         return self.dot(total, self.concat([a0, a0, a1, a1]), self.concat([b0, b1, b0, b1]))
+
+    def pick(self, table: Value, indices: Value) -> Value:
+        """The bytes of one register at run-time `indices`, each less than its lanes."""
+        staged = self.local(table.lanes, table.dtype)
+        staged.store(0, table)
+        return self.lookup(staged, indices.cast(i32))
 
     def _zip(self, a: Value, b: Value, size: int) -> list[Value]:
         """Alternate units of `size` bytes from the low halves of each 16 bytes, then the high."""
