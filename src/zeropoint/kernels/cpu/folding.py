@@ -1,0 +1,74 @@
+"""Vector patterns that the pooling, reduction and softmax kernels share."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from zeropoint.arith.folds import stored_type
+from zeropoint.kernels.site import Site
+from zeropoint.lang import CpuBuilder, Pointer, Size, Value
+from zeropoint.quant import DType
+
+from .epilogue import Epilogue
+
+
+def elements(site: Site[Any]) -> Pointer:
+    """The node's input, in the type in which kernels move it."""
+    (x,) = site.inputs
+    return site.read(x).view(stored_type(x.dtype))
+
+
+def results(site: Site[Any]) -> Epilogue:
+    """The site's epilogue, which stores booleans and complex numbers as kernels move them."""
+    epilogue = Epilogue.of(site)
+    if epilogue.stages:
+        return epilogue
+    return replace(epilogue, y=epilogue.y.view(stored_type(epilogue.y.dtype)))
+
+
+def lanes_for(count: Size, most: int) -> int:
+    """The narrowest vector worth having for `count` elements, up to `most` lanes."""
+    if isinstance(count, Value):
+        return most
+    return min(most, max(1 << (count - 1).bit_length(), most // 4))
+
+
+def clear(k: CpuBuilder, buffer: Pointer, count: Size, value: float) -> None:
+    """Set `count` elements, and whatever else their last vector covers."""
+    lanes = k.lanes(buffer.dtype)
+    with k.loop(0, count, lanes) as offset:
+        buffer.store(offset, k.value(value, buffer.dtype, lanes))
+
+
+def to_register(k: CpuBuilder, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """Combine a vector's halves until one register holds it."""
+    while value.lanes > k.lanes(value.dtype):
+        value = combine(*value.split(value.lanes // 2))
+    return value
+
+
+def across_rows(
+    k: CpuBuilder, buffer: Pointer, rows: int, width: int, combine: Callable[[Value, Value], Value]
+) -> Value:
+    """Combine each row of a [rows, width] buffer into one lane. Both are powers of two.
+
+    Every round halves the rows of two registers into one, so no operation has an idle lane.
+    """
+
+    def shortened(first: int, count: int, length: int) -> Value:
+        if length == width:
+            return buffer.load(first * width, count * width)
+        if count > 1 and count * length > k.lanes(buffer.dtype):
+            half = count // 2
+            return k.concat([shortened(start, half, length) for start in (first, first + half)])
+        longer = shortened(first, count, 2 * length)
+        front = [2 * length * row + i for row in range(count) for i in range(length)]
+        return combine(longer.shuffle(front), longer.shuffle(lane + length for lane in front))
+
+    return shortened(0, rows, 1)
+
+
+def block_lanes(site: Site[Any], dtype: DType) -> int:
+    """The elements to work on at a time: a register of bytes, but at most four of `dtype`."""
+    register: int = site.target.vector_bytes
+    return min(register, 4 * register // dtype.itemsize)
