@@ -1,6 +1,10 @@
-"""Fixed-point functions of 32-bit numbers, held in int64 arrays, as LiteRT defines them."""
+"""Fixed-point functions, held in int64 arrays, as LiteRT defines them.
+
+`width` counts a number's bits besides the sign: 31, or 15 inside an LSTM.
+"""
 
 import math
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,9 +16,10 @@ ONE = 2**31
 RECIPROCAL_START = 1515870810, -1010580540
 
 
-def high_product(a: ArrayLike, b: ArrayLike) -> Array:
-    """a · b / 2³¹, ties upward."""
-    return np.asarray((np.asarray(a, np.int64) * np.asarray(b, np.int64) + ONE // 2) >> 31)
+def high_product(a: ArrayLike, b: ArrayLike, width: int = 31) -> Array:
+    """a · b / 2^width, ties upward."""
+    product = np.asarray(a, np.int64) * np.asarray(b, np.int64)
+    return np.asarray((product + (1 << (width - 1))) >> width)
 
 
 def shift_away(a: Array, bits: ArrayLike) -> Array:
@@ -22,26 +27,29 @@ def shift_away(a: Array, bits: ArrayLike) -> Array:
     return np.asarray(np.sign(a) * ((np.abs(a) + (np.left_shift(1, bits) >> 1)) >> bits))
 
 
-def exp_of_negative(a: Array, fraction_bits: int) -> Array:
-    """eᵃ with 31 fraction bits, for a ≤ 0."""
+def exp_of_negative(a: Array, fraction_bits: int, width: int = 31) -> Array:
+    """eᵃ with `width` fraction bits, for a ≤ 0."""
+    one, times = 1 << width, partial(high_product, width=width)
     # A Taylor series around -1/8 covers the last quarter, and a factor each higher bit.
     quarter = 1 << (fraction_bits - 2)
     rest = a % quarter - quarter
-    t = (rest << (31 - fraction_bits)) + ONE // 8
-    t2 = high_product(t, t)
-    higher = high_product(shift_away(high_product(t2, t2), 2) + high_product(t2, t), round(ONE / 3))
-    centre = round(ONE * math.exp(-1 / 8))
-    y = centre + high_product(centre, t + shift_away(higher + t2, 1))
-    for bit in range(fraction_bits - 2, 31):
-        factor = round(ONE * math.exp(-(2.0 ** (bit - fraction_bits))))
-        y = np.where((rest - a) >> bit & 1, high_product(y, factor), y)
-    return np.where(a == 0, ONE - 1, y)
+    t = (rest << (width - fraction_bits)) + one // 8
+    t2 = times(t, t)
+    higher = times(shift_away(times(t2, t2), 2) + times(t2, t), round(one / 3))
+    centre = round(one * math.exp(-1 / 8))
+    y = np.minimum(centre + times(centre, t + shift_away(higher + t2, 1)), one - 1)
+    for bit in range(fraction_bits - 2, width):
+        factor = round(one * math.exp(-(2.0 ** (bit - fraction_bits))))
+        y = np.where((rest - a) >> bit & 1, times(y, factor), y)
+    return np.where(a == 0, one - 1, y)
 
 
-def reciprocal_of_one_plus(a: Array) -> Array:
-    """1 / (1 + a) for 0 ≤ a < 1, both with 31 fraction bits, by three of Newton's steps."""
-    half = (a + ONE) >> 1
-    x = RECIPROCAL_START[0] + high_product(half, RECIPROCAL_START[1])
+def reciprocal_of_one_plus(a: Array, width: int = 31) -> Array:
+    """1 / (1 + a) for 0 ≤ a < 1, both with `width` fraction bits, by three of Newton's steps."""
+    one, times = 1 << width, partial(high_product, width=width)
+    start, slope = shift_away(np.array(RECIPROCAL_START), 31 - width)
+    half = (a + one) >> 1
+    x = start + times(half, slope)
     for _ in range(3):
-        x = x + 4 * high_product(x, ONE // 4 - high_product(half, x))
-    return np.asarray(np.minimum(2 * x, ONE - 1))
+        x = x + 4 * times(x, one // 4 - times(half, x))
+    return np.asarray(np.minimum(2 * x, one - 1))
