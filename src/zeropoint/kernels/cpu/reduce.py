@@ -194,7 +194,9 @@ def reduce_columns(site: Site[Reduce]) -> list[Launch]:
     totals = site.temporary(Spec([parts * layout.outer * layout.inner * (parts > 1)], job.dtype))
     shares = Shares(site.write(totals), *map(site.size, (parts, ceil_div(lines, parts), 0)))
     buffer = site.scratch(strip * stacked + 2 * lanes, job.dtype)
-    kernel = Columns(job, lanes, *map(site.size, (layout.inner, strip, stacked, band)), shares, buffer)
+    kernel = Columns(
+        job, lanes, *map(site.size, (layout.inner, strip, stacked, band)), shares, buffer
+    )
     first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips)
     if parts == 1:
         return [first]

@@ -158,7 +158,9 @@ class Columns(CpuKernel):
                 later = fold.delay(k, self.buffer.load(width + column, lanes), half.get())
                 # Past the width, a store would reach totals that are still to be read.
                 neutral = fold.neutral(later.dtype)
-                self._add(k, column, k.select(k.lane_mask(lanes, None, width - column), later, neutral))
+                self._add(
+                    k, column, k.select(k.lane_mask(lanes, None, width - column), later, neutral)
+                )
             half.set(half.get() >> 1)
 
 
@@ -202,7 +204,9 @@ class Rows(CpuKernel):
                 load = functools.partial(_line, run + first * lanes, lanes, lanes, lanes)
                 part = job.total(k, load, k.min(vectors - first, fold.run), lanes)
                 start = k.iota(lanes, job.dtype) + (position + first * lanes).cast(job.dtype)
-                total.set(fold.combine(k, total.get(), fold.widen(k, part, job.dtype, start, lanes)))
+                total.set(
+                    fold.combine(k, total.get(), fold.widen(k, part, job.dtype, start, lanes))
+                )
             with k.when(rest > 0):
                 total.set(fold.combine(k, total.get(), last_terms(run, vectors * lanes, position)))
         return total.get()

@@ -1,3 +1,240 @@
-"""Kernels of the softmax family."""
+"""Softmax in three passes: the maximum, the terms with their sum, and the results."""
 
-CANDIDATES = ()
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from zeropoint.arith.folds import Extreme
+from zeropoint.arith.softmax import Normaliser, normaliser
+from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.site import Site
+from zeropoint.lang import (
+    CpuBuilder,
+    CpuKernel,
+    Pointer,
+    Size,
+    Span,
+    Value,
+    ceil_div,
+    f32,
+    round_up,
+)
+from zeropoint.ops.softmax import Softmax
+
+from .epilogue import Epilogue, Piece, in_epilogue
+from .folding import across_rows, lanes_for, to_register
+from .launch import Launch
+
+#: The terms that are kept between the passes at a time. Longer axes compute theirs twice.
+_KEPT_TERMS = 32768
+#: Several rows share the scalar work, while their terms stay in the first-level cache.
+_GROUP_TERMS = 4096
+
+
+@dataclass(frozen=True)
+class Job:
+    x: Pointer
+    y: Epilogue
+    rule: Normaliser
+    length: Size
+    kept: Pointer | None
+
+    def lowest(self) -> float:
+        return Extreme(self.x.dtype, largest=True).filler
+
+    def comparable(self, x: Value) -> Value:
+        return x.cast(f32) if x.dtype.kind == "f" else x
+
+    def weigh(self, k: CpuBuilder, x: Value, top: Value, slot: Size) -> Value:
+        """The summands of `x`."""
+        kept, summands = self.rule.weigh(k, x, top)
+        if self.kept is not None:
+            self.kept.store(slot, kept)
+        return summands
+
+    def finish(
+        self, k: CpuBuilder, piece: Piece, top: Value, slot: Size, factors: list[Value]
+    ) -> None:
+        if self.kept is None:
+            kept, _ = self.rule.weigh(k, self.x.load(*piece), top)
+        else:
+            kept = self.kept.load(slot, piece.lanes)
+        self.y.store(k, self.rule.finish(k, kept, factors), piece)
+
+
+@dataclass(frozen=True)
+class AlongRows(CpuKernel):
+    """The axis is innermost. What each row needs once is done for `group` rows, one in a lane."""
+
+    job: Job
+    group: Size
+    #: The distance between the rows of kept terms.
+    pitch: Size
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        job, most = self.job, k.lanes(f32)
+        lowest = job.comparable(k.value(job.lowest(), job.x.dtype))
+        width = lanes_for(job.length, k.lanes(lowest.dtype))
+        candidates, tops = k.local(most * width, lowest.dtype), k.local(most, lowest.dtype)
+        sums = k.local(most * k.lanes(job.rule.total), job.rule.total)
+        with k.loop(*rows, self.group) as first:
+            count = k.min(rows.stop - first, self.group)
+            with k.loop(count) as i:
+                candidates.store(i * width, self._largest(k, first + i, lowest.repeat(width)))
+            tops.store(0, across_rows(k, candidates, most, width, k.max))
+            with k.loop(count) as i:
+                total = self._sum(k, first + i, tops.load(i), i * self.pitch)
+                sums.store(i * total.lanes, total)
+            factors = job.rule.factors(k, across_rows(k, sums, most, total.lanes, operator.add))
+            lists = [k.local(most, factor.dtype) for factor in factors]
+            for numbers, factor in zip(lists, factors, strict=True):
+                numbers.store(0, factor)
+            with k.loop(count) as i:
+                top, own = tops.load(i), [numbers.load(i) for numbers in lists]
+                for offset, lanes, live in self._pieces(k):
+                    piece = Piece((first + i) * job.length + offset, lanes, live)
+                    job.finish(k, piece, top, i * self.pitch + offset, own)
+
+    def _pieces(self, k: CpuBuilder) -> Iterator[Piece]:
+        """Cover a row with four registers of terms at a time, then with as few as will do."""
+        length, lanes = self.job.length, k.lanes(f32)
+        if isinstance(length, int):
+            for offset, live in k.strides(0, length, 4 * lanes):
+                yield Piece(offset, lanes_for(live, 4 * lanes), live)
+            return
+        whole = length & (-4 * lanes)
+        with k.loop(0, whole, 4 * lanes) as offset:
+            yield Piece(offset, 4 * lanes, 4 * lanes)
+        with k.loop(whole, length, lanes) as offset:
+            yield Piece(offset, lanes, length - offset)
+
+    def _largest(self, k: CpuBuilder, row: Value, lowest: Value) -> Value:
+        job, best = self.job, k.var(lowest)
+        for offset, live in k.strides(0, job.length, lowest.lanes):
+            x = job.x.load(row * job.length + offset, lowest.lanes, live, fill=job.lowest())
+            best.set(k.max(job.comparable(x), best.get()))
+        return best.get()
+
+    def _sum(self, k: CpuBuilder, row: Value, top: Value, slot: Size) -> Value:
+        job = self.job
+        total = k.var(k.value(0, job.rule.total, k.lanes(job.rule.total)))
+        for offset, lanes, live in self._pieces(k):
+            summands = job.weigh(
+                k, job.x.load(row * job.length + offset, lanes, live), top, slot + offset
+            )
+            if isinstance(live, Value) or live != lanes:
+                summands = k.select(k.lane_mask(lanes, None, live), summands, 0)
+            total.set(total.get() + to_register(k, summands, operator.add))
+        return total.get()
+
+
+@dataclass(frozen=True)
+class DownColumns(CpuKernel):
+    """Other axes lie within the axis, so each lane is a softmax. Columns are vectors of those."""
+
+    job: Job
+    inner: Size
+    lanes: int
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        job, lanes = self.job, self.lanes
+        with k.loop(*rows) as outer, k.loop(*columns) as column:
+            first = outer * job.length * self.inner + column * lanes
+            full = isinstance(self.inner, int) and self.inner % lanes == 0
+            live = None if full else self.inner - column * lanes
+
+            def piece(i: Value, first: Value = first, live: Size | None = live) -> Piece:
+                return Piece(first + i * self.inner, lanes, live)
+
+            top = k.var(job.comparable(k.value(job.lowest(), job.x.dtype, lanes)))
+            with k.loop(job.length) as i:
+                top.set(k.max(job.comparable(job.x.load(*piece(i))), top.get()))
+            total = k.var(k.value(0, job.rule.total, lanes))
+            with k.loop(job.length) as i:
+                total.set(total.get() + job.weigh(k, job.x.load(*piece(i)), top.get(), i * lanes))
+            factors = job.rule.factors(k, total.get())
+            with k.loop(job.length) as i:
+                job.finish(k, piece(i), top.get(), i * lanes, factors)
+
+
+@dataclass(frozen=True)
+class ShortRows(CpuKernel):
+    """Rows of a few elements, which shuffles turn into columns and back."""
+
+    job: Job
+    length: int
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        job, length, lanes = self.job, self.length, k.lanes(f32)
+        size = length * lanes
+        width = 1 << (size - 1).bit_length()
+        with k.loop(*rows, lanes) as first:
+            piece = Piece(first * length, width, k.min(rows.stop - first, lanes) * length)
+            x = job.x.load(*piece)
+            elements = [job.comparable(x[i:size:length]) for i in range(length)]
+            top = functools.reduce(k.max, elements)
+            kept, summands = zip(*(job.rule.weigh(k, e, top) for e in elements), strict=True)
+            factors = job.rule.factors(k, functools.reduce(operator.add, summands))
+            results = k.concat([job.rule.finish(k, terms, factors) for terms in kept])
+            order = (lane % length * lanes + lane // length % lanes for lane in range(width))
+            job.y.store(k, results.shuffle(order), piece)
+
+
+def _sizes(site: Site[Softmax]) -> tuple[int, int, int]:
+    """The input as [outer, length, inner]."""
+    shape = site.output.shape
+    axis = site.op.axis % len(shape)
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
+def _is_innermost(site: Site[Softmax]) -> bool:
+    rank = len(site.output.shape)
+    return _sizes(site)[2] == 1 if site.specialised else site.op.axis % rank == rank - 1
+
+
+def _job(site: Site[Softmax], kept_terms: int) -> Job:
+    (x,) = site.inputs
+    rule = normaliser(site.op, x.spec, site.output.spec, site)
+    kept = site.scratch(kept_terms, rule.kept) if 0 < kept_terms <= _KEPT_TERMS else None
+    return Job(site.read(x), Epilogue.of(site), rule, site.size(_sizes(site)[1]), kept)
+
+
+def _cycles(site: Site[Softmax]) -> float:
+    return site.output.spec.size * (1.5 + 8 / _sizes(site)[1])
+
+
+@candidate(
+    Softmax,
+    when=lambda site: _is_innermost(site) and _sizes(site)[1] <= (8 if site.specialised else 4),
+    fuses=in_epilogue,
+)
+def softmax_short_rows(site: Site[Softmax]) -> Launch:
+    """A few classes: shuffles give each class a vector of its own."""
+    outer, length, _ = _sizes(site)
+    return Launch(ShortRows(_job(site, 0), length), outer, _cycles(site), grain=16)
+
+
+@candidate(Softmax, when=_is_innermost, fuses=in_epilogue)
+def softmax_rows(site: Site[Softmax]) -> Launch:
+    """Vectors run along the axis, and several rows share each reciprocal."""
+    outer, length, _ = _sizes(site)
+    lanes = site.target.vector_bytes // 4
+    pitch = round_up(length, lanes)
+    group = min(max(_GROUP_TERMS // pitch, 1), lanes)
+    kernel = AlongRows(_job(site, group * pitch + 4 * lanes), site.size(group), site.size(pitch))
+    return Launch(kernel, outer, _cycles(site))
+
+
+@candidate(Softmax, fuses=in_epilogue)
+def softmax_columns(site: Site[Softmax]) -> Launch:
+    """The axis is not the last, so each lane holds a softmax of its own."""
+    outer, length, inner = _sizes(site)
+    lanes = lanes_for(site.size(inner), site.target.vector_bytes // site.inputs[0].dtype.itemsize)
+    lanes = max(lanes, site.target.vector_bytes // 4)
+    kernel = DownColumns(_job(site, length * lanes), site.size(inner), lanes)
+    return Launch(kernel, outer, _cycles(site), columns=ceil_div(inner, lanes))
+
+
+CANDIDATES = (softmax_short_rows, softmax_rows, softmax_columns)
