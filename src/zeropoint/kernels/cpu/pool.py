@@ -280,7 +280,7 @@ def _launch(site: Site[Windowed], fold: Fold, close: Closing) -> Launch:
     )
     taps = op.window[0] * op.stride[1] + op.window[1] + 6
     cycles = site.output.spec.size * taps * partial.itemsize / 64 + 20 * batch * height
-    return Launch(kernel, batch * height, cycles, columns=ceil_div(width, strip))
+    return Launch(kernel, batch * height, cycles, columns=ceil_div(width, strip), ordered=True)
 
 
 def _keeps_encoding(site: Site[Pool]) -> bool:

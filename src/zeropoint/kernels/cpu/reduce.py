@@ -147,7 +147,7 @@ def reduce_blocks(site: Site[Reduce]) -> Launch:
     job = _job(site, layout, _fold(site, along_rows=False), layout.length)
     lanes = max(site.target.vector_bytes // job.x.dtype.itemsize, site.target.vector_bytes // 4)
     kernel = Blocks(job, lanes, layout.length, layout.inner)
-    return Launch(kernel, layout.outer, _cycles(site), grain=lanes // layout.inner)
+    return Launch(kernel, layout.outer, _cycles(site), grain=lanes // layout.inner, ordered=True)
 
 
 @candidate(
@@ -163,7 +163,7 @@ def reduce_rows(site: Site[Reduce]) -> Launch:
     job = _job(site, layout, fold, ceil_div(layout.length, lanes) * lanes)
     group = min(max(site.target.vector_bytes // job.dtype.itemsize, 8), 32)
     grain = group if layout.length < 1024 else 1
-    return Launch(Rows(job, lanes, group), layout.outer, _cycles(site, 4), grain)
+    return Launch(Rows(job, lanes, group), layout.outer, _cycles(site, 4), grain, ordered=True)
 
 
 def _stacked(layout: Layout, lanes: int) -> int:
@@ -197,7 +197,7 @@ def reduce_columns(site: Site[Reduce]) -> list[Launch]:
     kernel = Columns(
         job, lanes, *map(site.size, (layout.inner, strip, stacked, band)), shares, buffer
     )
-    first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips)
+    first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips, ordered=parts == 1)
     if parts == 1:
         return [first]
     joining = Shares(shares.totals, *map(site.size, (1, 0, parts)))

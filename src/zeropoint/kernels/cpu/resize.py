@@ -208,7 +208,7 @@ def _nearest(site: Site[Resize]) -> Launch:
     sampler, _ = plan_sampler(site, columns[..., None], np.ones((len(columns), 1, 1), u8), lanes, 1)
     kernel = Nearest(Planes.of(site), site.constant(rows), sampler, recoding(x, out, site))
     count = out.shape[0] * out.shape[1]
-    return Launch(kernel, count, out.nbytes / 16 + 10 * count)
+    return Launch(kernel, count, out.nbytes / 16 + 10 * count, ordered=True)
 
 
 @candidate(Resize, when=lambda site: _picks(site) and _keeps_encoding(site), fuses=in_epilogue)
@@ -292,7 +292,9 @@ def _interpolating(site: Site[Resize]) -> Launch:
     )
     along = min(x.shape[1], taps * out.shape[1]) * out.shape[0] * width * columns.indices.shape[1]
     cycles = out.size * (taps + 3) / 32 + along / 12 + 20 * out.shape[0] * out.shape[1]
-    return Launch(kernel, out.shape[0] * out.shape[1], cycles, columns=ceil_div(blocks, strip))
+    return Launch(
+        kernel, out.shape[0] * out.shape[1], cycles, columns=ceil_div(blocks, strip), ordered=True
+    )
 
 
 @candidate(Resize, when=_keeps_encoding, fuses=in_epilogue)

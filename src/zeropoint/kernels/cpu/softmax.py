@@ -213,7 +213,7 @@ def _cycles(site: Site[Softmax]) -> float:
 def softmax_short_rows(site: Site[Softmax]) -> Launch:
     """A few classes: shuffles give each class a vector of its own."""
     outer, length, _ = _sizes(site)
-    return Launch(ShortRows(_job(site, 0), length), outer, _cycles(site), grain=16)
+    return Launch(ShortRows(_job(site, 0), length), outer, _cycles(site), grain=16, ordered=True)
 
 
 @candidate(Softmax, when=_is_innermost, fuses=in_epilogue)
@@ -224,7 +224,7 @@ def softmax_rows(site: Site[Softmax]) -> Launch:
     pitch = round_up(length, lanes)
     group = min(max(_GROUP_TERMS // pitch, 1), lanes)
     kernel = AlongRows(_job(site, group * pitch + 4 * lanes), site.size(group), site.size(pitch))
-    return Launch(kernel, outer, _cycles(site))
+    return Launch(kernel, outer, _cycles(site), ordered=True)
 
 
 @candidate(Softmax, fuses=in_epilogue)
@@ -234,7 +234,7 @@ def softmax_columns(site: Site[Softmax]) -> Launch:
     lanes = lanes_for(site.size(inner), site.target.vector_bytes // site.inputs[0].dtype.itemsize)
     lanes = max(lanes, site.target.vector_bytes // 4)
     kernel = DownColumns(_job(site, length * lanes), site.size(inner), lanes)
-    return Launch(kernel, outer, _cycles(site), columns=ceil_div(inner, lanes))
+    return Launch(kernel, outer, _cycles(site), columns=ceil_div(inner, lanes), ordered=True)
 
 
 CANDIDATES = (softmax_short_rows, softmax_rows, softmax_columns)
