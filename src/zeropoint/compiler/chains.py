@@ -13,17 +13,18 @@ from typing import NamedTuple
 from zeropoint.ir import Tensor
 from zeropoint.kernels.cpu.launch import Launch
 from zeropoint.lang import ceil_div, round_up
+from zeropoint.target import Target
 
 from .footprint import Footprint, Interval
-from .schedule import BANDWIDTH, MEETING, shared_time
+from .schedule import BANDWIDTH, handover, shared_time
 from .views import Views
 
-#: Bytes of activations, and of weights, that stay in one core's own cache.
-_ACTIVATIONS, _WEIGHTS = 400 << 10, 800 << 10
+#: The usual size of a core's own cache, and its size in all cores that have matrix tiles.
+_CACHE, _CACHE_WITH_TILES = 1 << 20, 2 << 20
 #: Cycles per call of a kernel, and bytes per cycle from a core's own cache.
 _CALL, _OWN_BANDWIDTH = 500, 64
 #: The most work that a chain may add by computing rows twice.
-_WASTE = 1.15
+_WASTE = 1.3
 _LONGEST = 256
 
 
@@ -94,19 +95,18 @@ def trace(links: Sequence[Link], bands: int, views: Views) -> Iterator[Band]:
 
 
 def find_chains(
-    links: Sequence[Link], views: Views, edges: frozenset[Tensor], threads: int
+    links: Sequence[Link], views: Views, edges: set[Tensor], threads: int, target: Target
 ) -> list[Chain]:
     """The cheapest way to cover the steps, by estimated time."""
     single = [Chain(range(i, i + 1), 0) for i in range(len(links))]
-    if threads == 1 and all(link.result.spec.nbytes <= _ACTIVATIONS for link in links):
+    costs = _Costs(links, views, edges, threads, _CACHE_WITH_TILES if target.tiles else _CACHE)
+    if len(links) < 2 or (threads == 1 and not any(map(costs.spill, costs.sizes))):
         return single
-    last_use = {views.home(f.tensor)[0]: i for i, link in enumerate(links) for f in link.footprints}
     best: list[tuple[float, Chain]] = [(0, Chain(range(0), 0))]
     for end, link in enumerate(links):
-        alone = sum(shared_time(launch, threads) for launch in link.launches)
-        options = [(best[end][0] + alone + _spill(link, threads), single[end])]
+        options = [(best[end][0] + costs.alone(end), single[end])]
         for bands in _band_counts(link, threads):
-            for start, time in _chains_ending(links, end, bands, views, edges, last_use, threads):
+            for start, time in costs.chains_ending(end, bands):
                 options.append((best[start][0] + time, Chain(range(start, end + 1), bands)))
         best.append(min(options, key=lambda option: option[0]))
     chains, end = [], len(links)
@@ -114,12 +114,6 @@ def find_chains(
         chains.append(best[end][1])
         end = chains[-1].steps.start
     return chains[::-1]
-
-
-def _spill(link: Link, threads: int) -> float:
-    """The time to move a result that is too large to stay in the cores' caches."""
-    share = link.result.spec.nbytes / threads
-    return max(share - _ACTIVATIONS / 2, 0) / BANDWIDTH
 
 
 def _chainable(link: Link) -> bool:
@@ -137,40 +131,56 @@ def _band_counts(link: Link, threads: int) -> list[int]:
     return sorted(n for n in counts if max(2, threads) <= n <= ceil_div(launch.rows, launch.grain))
 
 
-def _chains_ending(
-    links: Sequence[Link],
-    end: int,
-    bands: int,
-    views: Views,
-    edges: frozenset[Tensor],
-    last_use: dict[Tensor, int],
-    threads: int,
-) -> Iterator[tuple[int, float]]:
-    """The first step and time of ever longer chains, judged by a large band from the middle."""
-    band = Band()
-    middle = (_cut(links[end], bands, index) for index in (bands // 2 - 1, bands // 2))
-    band.prepend(links[end], max(middle, key=lambda rows: rows[1] - rows[0]), views)
-    cycles = ideal = spill = 0.0
-    weights = 0
-    for start in range(end, max(end - _LONGEST, -1), -1):
-        link = links[start]
-        if start < end:
-            owner = views.home(link.result)[0]
-            private = owner in band.needed and last_use[owner] <= end and owner not in edges
-            if not (_chainable(link) and private and owner.spec.nbytes == link.result.spec.nbytes):
+class _Costs:
+    """Estimates in cycles. `cache` is the size of each core's own cache."""
+
+    def __init__(
+        self, links: Sequence[Link], views: Views, edges: set[Tensor], threads: int, cache: int
+    ) -> None:
+        self.links, self.views, self.threads, self.cache = links, views, threads, cache
+        self.sizes = [link.result.spec.nbytes for link in links]
+        #: The last step that reads each tensor, the caller coming after all steps.
+        self.last_use = {
+            views.home(footprint.tensor)[0]: step
+            for step, link in enumerate(links)
+            for footprint in link.footprints
+        } | dict.fromkeys(edges, len(links))
+
+    def spill(self, size: float) -> float:
+        """The time to move a tensor that does not stay in a core's cache, beside the others."""
+        return max(size - self.cache / 3, 0) / BANDWIDTH
+
+    def alone(self, step: int) -> float:
+        size, launches = self.sizes[step], self.links[step].launches
+        computing = sum(shared_time(launch, self.threads, size) for launch in launches)
+        return computing + self.spill(size / self.threads)
+
+    def chains_ending(self, end: int, bands: int) -> Iterator[tuple[int, float]]:
+        """The first step and time of ever longer chains, judged by a band from the middle."""
+        links, band, rounds = self.links, Band(), ceil_div(bands, self.threads)
+        middle = (_cut(links[end], bands, index) for index in (bands // 2 - 1, bands // 2))
+        band.prepend(links[end], max(middle, key=lambda rows: rows[1] - rows[0]), self.views)
+        ending = self.spill(self.sizes[end] / self.threads) + handover(
+            self.sizes[end], self.threads
+        )
+        cycles = ideal = overhead = weights = 0.0
+        for start in range(end, max(end - _LONGEST, -1), -1):
+            link = links[start]
+            if start < end:
+                owner = self.views.home(link.result)[0]
+                private = owner in band.needed and self.last_use[owner] <= end
+                if not (_chainable(link) and private and owner.spec.nbytes == self.sizes[start]):
+                    return
+                band.extend(link, self.views)
+                overhead += self.spill(band.needed[owner][1] - band.needed[owner][0])
+            (launch,), rows = link.launches, band.rows[-1]
+            cycles += launch.cycles * (rows[1] - rows[0]) / launch.rows
+            ideal += launch.cycles / bands
+            overhead += _CALL
+            weights += launch.shared_by_rows
+            if cycles > _WASTE * ideal and start < end - 2:
                 return
-            band.extend(link, views)
-            size = band.needed[owner][1] - band.needed[owner][0]
-            spill += max(size - _ACTIVATIONS / 2, 0) / BANDWIDTH
-        (launch,), rows = link.launches, band.rows[-1]
-        cycles += launch.cycles * (rows[1] - rows[0]) / launch.rows
-        ideal += launch.cycles / bands
-        weights += launch.shared_by_rows
-        if cycles > _WASTE * ideal and start < end - 2:
-            return
-        rounds = ceil_div(bands, threads)
-        again = _OWN_BANDWIDTH if weights <= _WEIGHTS else BANDWIDTH
-        time = rounds * (cycles + spill + _CALL * (end - start + 1))
-        time += weights / BANDWIDTH + (rounds - 1) * weights / again
-        if start < end:
-            yield start, time + _spill(links[end], threads) + (MEETING if threads > 1 else 0)
+            again = _OWN_BANDWIDTH if weights <= self.cache / 2 else BANDWIDTH
+            streaming = weights / BANDWIDTH + (rounds - 1) * weights / again
+            if start < end:
+                yield start, rounds * (cycles + overhead) + streaming + ending

@@ -77,7 +77,7 @@ def compile_for_cpu(
     sites = [choice.site for choice in choices]
     margin = round_up(max((site.margin for site in sites), default=MARGIN), ALIGNMENT)
     scratch_bytes = max((site.scratch_bytes for site in sites), default=0)
-    chains = find_chains(links, views, frozenset((*graph.inputs, *graph.outputs)), threads)
+    chains = find_chains(links, views, {*graph.inputs, *graph.outputs}, threads, target)
     layout = _Layout(graph, views, links, chains, scratch_bytes)
     phases: list[Phase] = []
     for chain in chains:
@@ -137,9 +137,10 @@ class _Layout:
 
     def whole(self, chain: Chain, threads: int) -> Iterator[Phase]:
         (step,) = chain.steps
+        written = self._links[step].result.spec.nbytes
         for index, launch in enumerate(self._links[step].launches):
             key, words = self._encode(step, index)
-            yield [[Call(key, words, part, step)] for part in divide(launch, threads)]
+            yield [[Call(key, words, part, step)] for part in divide(launch, threads, written)]
 
     def banded(self, chain: Chain, threads: int) -> Iterator[Phase]:
         links, inner = self._links[chain.steps.start : chain.steps.stop], self._inner(chain)

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from zeropoint.kernels.cpu.launch import Launch
 from zeropoint.lang import ceil_div
 
-#: What it costs threads to meet and hand their results over, in cycles.
+#: What it costs threads to meet, in cycles.
 MEETING = 2500
-#: Bytes per cycle that one core draws from other cores' caches and from the shared one.
-BANDWIDTH = 8
+#: Bytes per cycle that a core draws from the shared cache, and exchanges with other cores.
+BANDWIDTH, _EXCHANGE = 10, 2
 
 
 class Rectangle(NamedTuple):
@@ -19,18 +19,25 @@ class Rectangle(NamedTuple):
     column_stop: int
 
 
-def _best_grid(launch: Launch, threads: int) -> tuple[float, int, int]:
-    """The shortest time, and the parts down and across that give it."""
+def handover(size: float, parts: int) -> float:
+    """The cycles to meet after writing `size` bytes to memory that other cores have used."""
+    return MEETING + 50 * parts + size / parts / _EXCHANGE / 2 if parts > 1 else 0
+
+
+def _best_grid(launch: Launch, threads: int, written: int) -> tuple[float, int, int]:
+    """The shortest time, and the parts down and across that give it.
+
+    Steps around this one tend to split by rows, so only a split by columns must fetch its
+    inputs from other cores, and they its results.
+    """
     bands = ceil_div(launch.rows, launch.grain)
 
     def time(down: int, across: int) -> float:
         height = ceil_div(bands, down) / bands
         width = ceil_div(launch.columns, across) / launch.columns
-        traffic = launch.shared_by_rows * width + launch.shared_by_columns * (
-            height - 1 / down / across
-        )
-        meeting = MEETING + 50 * down * across if down * across > 1 else 0
-        return launch.cycles * height * width + traffic / BANDWIDTH + meeting
+        foreign = (launch.shared_by_columns + written / across) * height * (1 - 1 / across)
+        own = launch.cycles * height * width + launch.shared_by_rows * width / BANDWIDTH
+        return own + foreign / _EXCHANGE + handover(written, down * across)
 
     return min(
         (time(down, across), down, across)
@@ -39,14 +46,14 @@ def _best_grid(launch: Launch, threads: int) -> tuple[float, int, int]:
     )
 
 
-def shared_time(launch: Launch, threads: int) -> float:
+def shared_time(launch: Launch, threads: int, written: int) -> float:
     """The estimated cycles until `divide`'s rectangles are all done."""
-    return _best_grid(launch, threads)[0]
+    return _best_grid(launch, threads, written)[0]
 
 
-def divide(launch: Launch, threads: int) -> list[Rectangle]:
+def divide(launch: Launch, threads: int, written: int) -> list[Rectangle]:
     """The rectangles, at most one a thread, that should finish the launch soonest."""
-    _, down, across = _best_grid(launch, threads)
+    _, down, across = _best_grid(launch, threads, written)
     bands = ceil_div(launch.rows, launch.grain)
     rows = [min(bands * i // down * launch.grain, launch.rows) for i in range(down + 1)]
     columns = [launch.columns * i // across for i in range(across + 1)]

@@ -144,7 +144,7 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         kernel,
         pixels if g.pointwise else g.y[0] * g.y[1],
         cycles,
-        grain=_grain(g, engine),
+        grain=math.gcd(together, g.y[2]) if g.pointwise else 1,
         ordered=True,
         columns=panels,
         shared_by_rows=weight_bytes,
@@ -155,13 +155,6 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
 def _together(site: Site[Conv], engine: Engine) -> int:
     together: int = max(site.target.vector_bytes // engine.width, 1)
     return math.gcd(together, engine.height)
-
-
-def _grain(g: Geometry, engine: Engine) -> int:
-    """Whole blocks, unless that would keep a batch from being cut between its images."""
-    if not g.pointwise:
-        return 1
-    return engine.height if g.y[0] == 1 else math.gcd(engine.height, g.y[2])
 
 
 def _panels_inside(engine: Engine, weight_bytes: int) -> bool:
