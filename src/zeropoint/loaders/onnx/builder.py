@@ -86,6 +86,8 @@ class Builder(Graph):
 
     def cast(self, x: Tensor, dtype: DTypeLike) -> Tensor:
         """The stored numbers of `x` in another type."""
+        if {x.dtype.name, np.dtype(dtype).name} == {"float16", "float64"}:
+            x = self.cast(x, np.float32)  # No kernel converts between those two directly.
         return x if x.dtype == dtype else self.add(Cast(), x, dtype=dtype)
 
     def label(self, x: Tensor, quant: Quantization | None) -> Tensor:

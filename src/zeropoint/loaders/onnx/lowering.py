@@ -126,7 +126,7 @@ class Lowering:
     @functools.cached_property
     def slots(self) -> dict[str, Slot]:
         """By name: the inputs, but for any number of further ones, and the attributes."""
-        slots = {}
+        slots: dict[str, Slot] = {}
         for parameter, slot in self._signature:
             if parameter.kind == parameter.VAR_KEYWORD:
                 (unpacked,) = get_args(slot.kind)

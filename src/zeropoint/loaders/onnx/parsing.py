@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from zeropoint.errors import ModelError, UnsupportedError
 from zeropoint.loaders.limits import MAX_NODES, check_limit, check_shape

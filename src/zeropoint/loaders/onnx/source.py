@@ -19,8 +19,8 @@ from .operators import LOWERINGS
 from .parsing import File, FileNode, parse
 from .tensors import TYPES, type_name
 
-#: Before the first, operators broadcast by other rules. After the last, we cannot know theirs.
-OPSETS = range(7, 30)
+#: A later opset may change what an operator means.
+NEWEST_OPSET = 29
 
 
 def read_onnx(data: bytes, folder: Path | None) -> "OnnxSource":
@@ -30,9 +30,9 @@ def read_onnx(data: bytes, folder: Path | None) -> "OnnxSource":
 
 class OnnxSource(Source):
     def __init__(self, file: File) -> None:
-        if file.opset not in OPSETS:
+        if file.opset > NEWEST_OPSET:
             raise UnsupportedError(
-                f"opset {file.opset} is not supported, only {OPSETS[0]} to {OPSETS[-1]}"
+                f"opset {file.opset} is not supported, only those up to {NEWEST_OPSET}"
             )
         self.file = file
         self.inputs, self.outputs = file.inputs, file.outputs

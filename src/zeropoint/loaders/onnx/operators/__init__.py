@@ -2,9 +2,10 @@
 
 from zeropoint.loaders.onnx.lowering import LOWERINGS
 
-from . import (
+from . import (  # noqa: F401
     constants,
     elementwise,
+    logic,
     microsoft,
     movement,
     normalization,
@@ -14,17 +15,4 @@ from . import (
     spatial,
 )
 
-#: In the order of the documentation.
-FAMILIES = (
-    quantization,
-    products,
-    spatial,
-    reductions,
-    elementwise,
-    normalization,
-    movement,
-    constants,
-    microsoft,
-)
-
-__all__ = ["FAMILIES", "LOWERINGS"]
+__all__ = ["LOWERINGS"]

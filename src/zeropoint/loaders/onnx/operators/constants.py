@@ -1,7 +1,6 @@
 """Constants and shape arithmetic."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -11,8 +10,6 @@ from zeropoint.loaders.onnx.lowering import Codes, Floats, Ints, lowers
 from zeropoint.loaders.onnx.tensors import TYPES, type_name
 from zeropoint.ops.movement import Broadcast
 from zeropoint.quant import Array, Spec
-
-_ON_CONSTANTS = "of constants and shapes only"
 
 
 @lowers("Constant", role="light", note="not sparse, no strings")
@@ -61,42 +58,12 @@ def range_(
     return constant((first + np.arange(count) * step).astype(start.dtype))
 
 
-def _compute(graph: Builder, function: Callable[..., Array], *operands: Tensor) -> Tensor:
-    if not all(map(graph.is_constant, operands)):
-        refuse("this operator is supported on constants and shapes only")
-    graph.reserve(Spec(np.broadcast_shapes(*(x.shape for x in operands)), operands[-1].dtype))
-    return constant(function(*map(graph.value, operands)))
-
-
-@lowers("Mod", role="light", note=_ON_CONSTANTS)
+@lowers("Mod", role="light", note="of floats, only if they are constants")
 def mod(graph: Builder, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return _compute(graph, np.fmod if fmod else np.mod, a, b)
-
-
-@lowers("Not", role="light", note=_ON_CONSTANTS)
-def not_(graph: Builder, x: Tensor) -> Tensor:
-    return _compute(graph, np.logical_not, x)
-
-
-@lowers("Where", role="light", note=_ON_CONSTANTS)
-def where(graph: Builder, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return _compute(graph, np.where, condition, a, b)
-
-
-def _register_relation(kind: str, function: Callable[..., Array]) -> None:
-    @lowers(kind, role="light", note=_ON_CONSTANTS)
-    def lower(graph: Builder, a: Tensor, b: Tensor) -> Tensor:
-        return _compute(graph, function, a, b)
-
-
-for _kind, _function in {
-    "Equal": np.equal,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Xor": np.logical_xor,
-}.items():
-    _register_relation(_kind, _function)
+    if a.dtype.kind != "f":
+        quotient = graph.binary("divide" if fmod else "floor_divide", a, b)
+        return graph.binary("subtract", a, graph.binary("multiply", quotient, b))
+    if not graph.is_constant(a) or not graph.is_constant(b):
+        refuse("floats that are computed at run time are not supported")
+    graph.reserve(Spec(np.broadcast_shapes(a.shape, b.shape), a.dtype))
+    return constant((np.fmod if fmod else np.mod)(graph.value(a), graph.value(b)))

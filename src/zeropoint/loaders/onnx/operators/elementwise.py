@@ -86,6 +86,8 @@ def _nudged(graph: Builder, x: Tensor) -> Tensor:
 
 @lowers("PRelu", role="light")
 def prelu(graph: Builder, x: Tensor, slope: Tensor) -> Tensor:
+    if graph.opset < 7:
+        refuse("its broadcasting before opset 7 is not supported")
     return graph.binary("prelu", x, slope)
 
 

@@ -113,6 +113,7 @@ def global_lp_pool(graph: Builder, x: Tensor, *, p: int = 2) -> Tensor:
     return _norm(graph, x, p, functools.partial(_over_image, graph, "sum"))
 
 
+Mode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -139,12 +140,13 @@ def resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0,
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
-    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    mode: Mode = "nearest",
     nearest_mode: Literal[
         "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"
     ] = "round_prefer_floor",
 ) -> Tensor:
     if graph.opset < 11:
+        # The scales were then the second input.
         return upsample(graph, x, roi, mode=mode)
     axes = tuple(range(len(x.shape))) if axes is None else distinct_axes(axes, len(x.shape))
     require(
@@ -184,9 +186,7 @@ def resize(
 
 
 @lowers("Upsample")
-def upsample(
-    graph: Builder, x: Codes, scales: Floats, *, mode: Literal["nearest", "linear"] = "nearest"
-) -> Tensor:
+def upsample(graph: Builder, x: Codes, scales: Floats, *, mode: Mode = "nearest") -> Tensor:
     require(len(scales) == len(x.shape), "needs a scale for each axis")
     stretches = {
         axis: _Stretch(_scaled_size(x.shape[axis], scale), scale)
