@@ -8,10 +8,10 @@ from zeropoint.lang import Pointer, Size, Value, i8, i16, i32, i64, u8, u16
 from zeropoint.lang.types import DType
 
 from .core import VOID, llvm_type, mangled
-from .shuffling import ShufflingBuilder
+from .vector import VectorBuilder
 
 
-class NeonBuilder(ShufflingBuilder):
+class NeonBuilder(VectorBuilder):
     """NEON, with the dot product instructions where the target has them."""
 
     def pause(self) -> None:

@@ -30,14 +30,14 @@ from zeropoint.target import Target
 from . import half
 from .core import VOID, llvm_type, mangled
 from .generic import GenericBuilder
-from .shuffling import ShufflingBuilder
+from .vector import VectorBuilder
 
 #: Per register width, the pattern of an intrinsic's name.
 _FAMILY = {16: "llvm.x86.sse2.{}", 32: "llvm.x86.avx2.{}", 64: "llvm.x86.avx512.{}.512"}
 _PACKS = {i16: "packssdw", u16: "packusdw", i8: "packsswb", u8: "packuswb"}
 
 
-class Sse2Builder(ShufflingBuilder):
+class Sse2Builder(VectorBuilder):
     """What every 64-bit x86 CPU has."""
 
     def attributes(self) -> dict[str, str]:

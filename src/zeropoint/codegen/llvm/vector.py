@@ -1,7 +1,8 @@
-"""What x86 and Arm share: narrowing by saturating packs, and tables by byte shuffles."""
+"""What x86 and Arm share: invariants ahead of loops, saturating packs and shuffled tables."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,18 +16,37 @@ from .generic import GenericBuilder
 T = TypeVar("T")
 
 
-class ShufflingBuilder(GenericBuilder):
+class VectorBuilder(GenericBuilder):
     def __init__(self, function: Any, target: Target) -> None:
         super().__init__(function, target)
         self._prologue = self.ir.block
         self._tables: dict[tuple[Any, DType], Any] = {}
+
+    def _in_prologue(self, operand: Value | Pointer) -> bool:
+        return getattr(operand.handle, "parent", None) is self._prologue
+
+    def _early(self, value: Value) -> AbstractContextManager[Any]:
+        """Convert and spread a kernel's scalar arguments ahead of all loops.
+
+        LLVM moves nothing out of a loop that may not run, once registers look scarce.
+        """
+        early = value.lanes == 1 and self._in_prologue(value)
+        return self.ir.goto_block(self._prologue) if early else nullcontext()
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        with self._early(value):
+            return super().cast(value, dtype)
+
+    def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
+        with self._early(value):
+            return super().shuffle(value, lanes)
 
     def once(self, table: Pointer, prepare: Callable[[], T]) -> T:
         """A table's registers: made ahead of all loops, if it is one of the kernel's constants.
 
         LLVM would leave the loads in the loop, as it cannot tell that they are safe to move.
         """
-        if not table.constant or getattr(table.handle, "parent", None) is not self._prologue:
+        if not (table.constant and self._in_prologue(table)):
             return prepare()
         key = table.handle, table.dtype
         if key not in self._tables:
