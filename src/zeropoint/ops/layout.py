@@ -74,6 +74,23 @@ class Layout:
     def contiguous(self) -> bool:
         return all(digit.stride == 1 for digit in self.digits) and len(self.digits) <= 1
 
+    @property
+    def size(self) -> int:
+        return math.prod(digit.size for digit in self.digits)
+
+    def fits(self, source_size: int) -> bool:
+        spans = [(size - 1) * stride for size, stride in self.digits]
+        lowest = self.offset + sum(span for span in spans if span < 0)
+        return lowest >= 0 and self.offset + sum(span for span in spans if span > 0) < source_size
+
+    def within_rows(self, rows: int, source_size: int) -> "Layout | None":
+        """The layout of one row, if each of `rows` rows comes from the same row of the source."""
+        axes, width = self.split((rows, self.size // rows)), source_size // rows
+        if axes is None or source_size % rows or Layout.of(axes[0]) != Layout.of([(rows, width)]):
+            return None
+        row = Layout.of(axes[1], self.offset)
+        return row if row.fits(width) else None
+
     def places(self) -> Array:
         """Each element's index in the source."""
         places = np.array([self.offset])
@@ -160,13 +177,15 @@ class Strided(Movement):
 
     def infer(self, *inputs: Spec) -> Shape:
         (x,) = inputs
-        spans = [(size - 1) * stride for size, stride in self.layout.digits]
-        lowest = self.layout.offset + sum(span for span in spans if span < 0)
-        highest = self.layout.offset + sum(span for span in spans if span > 0)
-        size = math.prod(digit.size for digit in self.layout.digits)
-        if not 0 <= lowest <= highest < x.size or size != math.prod(self.shape):
+        if not self.layout.fits(x.size) or self.layout.size != math.prod(self.shape):
             self.reject(f"{self.layout} does not take shape {self.shape} from {x.shape}")
         return self.shape
+
+    def independent_axes(self, source_size: int) -> int:
+        """How many leading axes divide the result and the source into the same slabs."""
+        counts = range(len(self.shape), 0, -1)
+        slabs = {count: math.prod(self.shape[:count]) for count in counts}
+        return next((n for n in counts if self.layout.within_rows(slabs[n], source_size)), 0)
 
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         flat = np.ascontiguousarray(inputs[0].values).reshape(-1)[self.layout.offset :]
@@ -249,12 +268,5 @@ def picks_of(node: Node, widest: int) -> Picks | None:
         indices = node.inputs[1].data
         return None if indices is None else Picks((x,), rows, positions(indices, x.shape[-1]))
     layout = layout_of(node)
-    axes = layout and layout.split((rows, out.shape[-1]))
-    if layout is None or axes is None or x.spec.size % rows:
-        return None
-    width = x.spec.size // rows
-    picks = Layout.of(axes[1], layout.offset).places()
-    row_by_row = Layout.of(axes[0]) == Layout.of([(rows, width)])
-    return (
-        Picks((x,), rows, picks) if row_by_row and 0 <= picks.min() <= picks.max() < width else None
-    )
+    row = layout and layout.within_rows(rows, x.spec.size)
+    return row and Picks((x,), rows, row.places())

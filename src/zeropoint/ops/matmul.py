@@ -47,6 +47,8 @@ class MatMul(Op):
             rank = len(spec.shape)
             if spec.per_channel and (rank < 2 or spec.quant.axis != rank - place):
                 self.reject(f"{name} must be quantized per tensor or per {line}, got {spec.quant}")
+        if a.per_channel and self.rule != "float32":
+            self.reject(f"rule {self.rule!r} is not defined for a scale per row")
         if bias and bias[0].dtype not in (np.int32, np.int64):
             self.reject(f"bias must be int32 or int64, got {bias[0].dtype}")
 

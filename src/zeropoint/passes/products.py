@@ -11,8 +11,10 @@ from zeropoint.ir import Graph, Node, Tensor, constant
 from zeropoint.ops import movement
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.conv_transpose import ConvTranspose
+from zeropoint.ops.elementwise import Binary, Cast, Unary
 from zeropoint.ops.matmul import MatMul
 from zeropoint.ops.window import Pair
+from zeropoint.quant import Quantization, Rescaling, Spec
 
 #: Up to this many filters fill one block of a kernel, so that zero weights among them are free.
 _FEW_FILTERS = 64
@@ -22,8 +24,9 @@ def lower_products(graph: Graph) -> Graph:
     def lower(new: Graph, node: Node) -> Tensor | None:
         if node.output.spec.per_channel and not isinstance(node.op, Conv):
             return None
-        if isinstance(node.op, MatMul):
-            return _matmul(new, node, node.op)
+        if isinstance(node.op, MatMul) and node.output.spec.size:
+            lowering = _matmul_by_rows if node.inputs[0].spec.per_channel else _matmul
+            return lowering(new, node.op, node.output, *node.inputs)
         if isinstance(node.op, ConvTranspose):
             return _conv_transpose(new, node, node.op)
         if isinstance(node.op, Conv) and _multiplies_depth(node.op, node.inputs[1]):
@@ -48,35 +51,63 @@ def _conv(
     return graph.add(op, x, weights, *bias, dtype=like.dtype, quant=like.quant, name=like.name)
 
 
-def _matmul(graph: Graph, node: Node, op: MatMul) -> Tensor | None:
+def _matmul(graph: Graph, op: MatMul, like: Tensor, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
     """A constant matrix is the weights of a 1×1 convolution over the other side's vectors."""
-    (a, b, *bias), out = node.inputs, node.output
+    if not a.shape[-1]:
+        # One product of zeros stands in for none.
+        a = movement.pad(graph, a, [*[(0, 0)] * (len(a.shape) - 1), (0, 1)])
+        inner = max(len(b.shape) - 2, 0)
+        b = movement.pad(graph, b, [(0, axis == inner) for axis in range(len(b.shape))])
 
-    def is_weights(matrix: Tensor, other: Tensor) -> bool:
-        single = math.prod(matrix.shape[:-2]) == 1 and matrix.spec.size > 0
-        return matrix.data is not None and single and not other.spec.per_channel
+    def is_weights(matrix: Tensor) -> bool:
+        return matrix.data is not None and math.prod(matrix.shape[:-2]) == 1
 
-    def rows(x: Tensor, transposed: bool) -> Tensor:
-        """The vectors that are multiplied, as the rows of a matrix or of a batch of them."""
-        rank = len(x.shape)
-        if transposed and rank > 1:
-            return movement.transpose(graph, x, (*range(rank - 2), rank - 1, rank - 2))
-        return x
+    def swapped(x: Tensor) -> Tensor:
+        axes = list(range(len(x.shape)))
+        return movement.transpose(graph, x, axes[:-2] + axes[-2:][::-1])
 
-    depth = a.shape[-1]
-    if is_weights(b, a):
-        x, weights, swapped = a, rows(b, transposed=True), False
-    elif is_weights(a, b) and not bias:
-        x, weights, swapped = rows(b, transposed=True), a, len(a.shape) > 1 and len(b.shape) > 1
-    else:
-        return None
-    if not x.spec.size:
-        return None
-    pixels = movement.reshape(graph, x, (1, 1, -1, depth))
-    weights = movement.reshape(graph, weights, (-1, 1, 1, depth))
-    result = _conv(graph, Conv(rule=op.rule), out, pixels, weights, *bias)
-    shape = (*out.shape[:-2], out.shape[-1], out.shape[-2]) if swapped else out.shape
-    return rows(movement.reshape(graph, result, shape, out.name), swapped)
+    def convolved(vectors: Tensor, weights: Tensor) -> Tensor:
+        pixels = movement.reshape(graph, vectors, (1, 1, -1, a.shape[-1]))
+        weights = movement.reshape(graph, weights, (-1, 1, 1, a.shape[-1]))
+        return _conv(graph, Conv(rule=op.rule), like, pixels, weights, *bias)
+
+    shape = op.infer(a.spec, b.spec)
+    if is_weights(b):
+        return movement.reshape(graph, convolved(a, swapped(b)), shape, like.name)
+    if is_weights(a) and not bias and not b.spec.per_channel:
+        result = convolved(swapped(b), a)
+        if min(len(a.shape), len(b.shape)) == 1:
+            return movement.reshape(graph, result, shape, like.name)
+        return swapped(movement.reshape(graph, result, (*shape[:-2], shape[-1], shape[-2])))
+    return graph.add(op, a, b, *bias, dtype=like.dtype, quant=like.quant, name=like.name)
+
+
+def _matmul_by_rows(
+    graph: Graph, op: MatMul, like: Tensor, a: Tensor, b: Tensor, *bias: Tensor
+) -> Tensor:
+    """Sum the raw codes of `a`, then apply each row's zero point and scale elementwise."""
+    unit, exact = Quantization(1.0), Tensor(Spec((), np.int64))
+    along_rows = (-1, 1) if len(b.shape) > 1 else (-1,)
+    codes = graph.add(Cast(), a, dtype=a.dtype, quant=unit)
+    sums = _matmul(graph, op, exact, codes, b, *bias)
+    if a.spec.zero_point.any():
+        ones = constant(np.ones((1, a.shape[-1]), a.dtype), unit)
+        zero_points = constant(a.spec.zero_point.reshape(along_rows))
+        excess = graph.add(Binary("multiply"), _matmul(graph, op, exact, ones, b), zero_points)
+        sums = graph.add(Binary("subtract"), sums, excess)
+    if like.quant is None and like.dtype.kind != "f":
+        return graph.add(Cast(), sums, dtype=like.dtype, name=like.name)
+    rows = (Spec((), a.dtype, Quantization(scale)) for scale in a.spec.scale)
+    multipliers = np.array(
+        [Rescaling.of_product(row, b.spec, like.spec).multiplier for row in rows]
+    )
+    factors = constant(multipliers.reshape(len(multipliers), *along_rows[:-1]))
+    steps = graph.add(Binary("multiply"), graph.add(Cast(), sums, dtype=np.float32), factors)
+    if like.quant is None:
+        return graph.add(Cast(), steps, dtype=like.dtype, name=like.name)
+    whole_steps = Quantization(1.0, like.quant.zero_point)
+    codes = graph.add(Unary("requantize"), steps, dtype=like.dtype, quant=whole_steps)
+    return graph.add(Cast(), codes, dtype=like.dtype, quant=like.quant, name=like.name)
 
 
 class _Phase(NamedTuple):
