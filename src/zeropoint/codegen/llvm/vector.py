@@ -31,6 +31,8 @@ class VectorBuilder(GenericBuilder):
         LLVM moves nothing out of a loop that may not run, once registers look scarce.
         """
         early = value.lanes == 1 and self._in_prologue(value)
+        # `goto_block` returns to the end of a block, so it must not nest.
+        early &= self.ir.block is not self._prologue
         return self.ir.goto_block(self._prologue) if early else nullcontext()
 
     def cast(self, value: Value, dtype: DType) -> Value:
