@@ -25,7 +25,6 @@ from pathlib import Path
 from chart import draw_speedups
 
 import zeropoint as zp
-from zeropoint.api.model import load
 from zeropoint.loaders import ARITHMETICS, ModelFile
 from zeropoint.target import resolve_target
 from zeropoint.tools.contest import OURS, hold_contest, sample_inputs, with_batch
@@ -48,7 +47,7 @@ class Case:
     arithmetic: str
 
     def load(self):
-        return load(
+        return zp.load(
             self.path, target=self.target, threads=self.threads, arithmetic=self.arithmetic
         )
 

@@ -43,6 +43,8 @@ class Version:
     #: The shape and type of each output, then of each next state.
     results: tuple[tuple[Shape, DType], ...]
     initial_states: tuple[Array, ...]
+    #: The shape of each tensor by its name in the file.
+    tensor_shapes: dict[str, Shape]
 
 
 class Versions:
@@ -54,12 +56,12 @@ class Versions:
         self.signatures = tuple(source.signatures)
         self.inputs, self.outputs = source.inputs, source.outputs
         #: The positions of `inputs` and `outputs` in the source; a signature has its own order.
-        self._input_order: Sequence[int] = range(len(self.inputs))
-        self._output_order: Sequence[int] = range(len(self.outputs))
+        self.input_order: Sequence[int] = range(len(self.inputs))
+        self.output_order: Sequence[int] = range(len(self.outputs))
         if recipe.signature is not None:
             source = self._enter(source, recipe.signature)
         self.source = source
-        self.default_shapes = tuple(source.default_shapes[i] for i in self._input_order)
+        self.default_shapes = tuple(source.default_shapes[i] for i in self.input_order)
         #: Each version with the time of its last use.
         self._compiled: dict[Hashable, tuple[int, Version]] = {}
         self._clock = itertools.count()
@@ -79,8 +81,8 @@ class Versions:
 
         self.inputs = renamed(source.inputs, signature.inputs)
         self.outputs = renamed(source.outputs, signature.outputs)
-        self._input_order = list(signature.inputs.values())
-        self._output_order = list(signature.outputs.values())
+        self.input_order = list(signature.inputs.values())
+        self.output_order = list(signature.outputs.values())
         return source
 
     def complete(self, shapes: Sequence[Sequence[int]]) -> tuple[Shape, ...]:
@@ -116,7 +118,7 @@ class Versions:
         """
         for info, shape in zip(self.inputs, shapes, strict=True):
             feeds.check_shape(info, shape, self.source.resizable)
-        ordered = [shape for _, shape in sorted(zip(self._input_order, shapes, strict=True))]
+        ordered = [shape for _, shape in sorted(zip(self.input_order, shapes, strict=True))]
         values = [array.copy() for array in self._fixed(arrays)]
         try:
             network = self.source.build(ordered, values) if values else self.source.build(ordered)
@@ -127,8 +129,8 @@ class Versions:
                     raise InvalidValueError(problem) from error
             raise
         inputs, outputs = network.graph.inputs, network.graph.outputs
-        inputs = [inputs[i] for i in self._input_order] + inputs[len(self.source.inputs) :]
-        outputs = [outputs[i] for i in self._output_order] + outputs[len(self.source.outputs) :]
+        inputs = [inputs[i] for i in self.input_order] + inputs[len(self.source.inputs) :]
+        outputs = [outputs[i] for i in self.output_order] + outputs[len(self.source.outputs) :]
         return replace(network, graph=Graph(inputs, outputs, network.graph.nodes))
 
     def get(self, shapes: tuple[Shape, ...], arrays: Sequence[Array] = ()) -> Version:
@@ -154,4 +156,5 @@ class Versions:
         results = tuple((spec.shape, spec.dtype) for spec in executable.outputs)
         # The native entry checks shapes and types, but not that fixed inputs kept their values.
         try_run = Executable.try_run if self.source.fixed_inputs else executable.try_run
-        return Version(executable, try_run, results, network.states)
+        tensor_shapes = {name: tensor.shape for name, tensor in network.tensors.items()}
+        return Version(executable, try_run, results, network.states, tensor_shapes)

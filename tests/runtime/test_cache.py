@@ -1,0 +1,116 @@
+import errno
+import os
+import stat
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from zeropoint.runtime import cache
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ZEROPOINT_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def store(folder, key="key", code=b"stored"):
+    """Returns the entry's file."""
+    before = set(folder.glob("*"))
+    cache.cached(key, lambda: code)
+    (path,) = set(folder.iterdir()) - before
+    return path
+
+
+def fetch(key="key"):
+    return cache.cached(key, lambda: b"built")
+
+
+def test_code_is_found_under_its_key_and_generator(folder, monkeypatch):
+    store(folder)
+    assert (fetch(), fetch("other")) == (b"stored", b"built")
+    monkeypatch.setattr(cache, "_generator_digest", lambda: b"another release")
+    assert fetch() == b"built"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-1], lambda b: b[:-1] + b"?", lambda b: bytes(len(b))]
+)
+def test_a_damaged_entry_is_replaced(folder, damage):
+    path = store(folder)
+    path.write_bytes(damage(path.read_bytes()))
+    assert fetch() == b"built"
+    assert cache.cached("key", lambda: b"again") == b"built"
+
+
+def test_an_entry_does_not_serve_another_key(folder):
+    store(folder, "other").replace(store(folder))
+    assert fetch() == b"built"
+
+
+@posix_only
+def test_it_is_private(folder):
+    path = store(folder)
+    assert [stat.S_IMODE(p.stat().st_mode) for p in (folder, path)] == [0o700, 0o600]
+
+
+@posix_only
+def test_code_that_others_could_have_written_is_not_used(folder, monkeypatch):
+    store(folder).chmod(0o666)
+    assert fetch() == b"built"
+    path = store(folder, "foreign")
+    if os.geteuid() == 0:
+        os.chown(path, 12345, -1)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    assert fetch("foreign") == b"built"
+
+
+@posix_only
+@pytest.mark.parametrize("kind", ["mkfifo", "mkdir"])
+def test_something_else_in_an_entry_s_place(folder, kind):
+    path = store(folder)
+    path.unlink()
+    getattr(os, kind)(path)
+    assert fetch() == b"built"
+    assert list(folder.iterdir()) == [path]
+
+
+def test_a_folder_that_cannot_be_made(folder):
+    folder.write_text("a file")
+    assert fetch() == b"built"
+
+
+def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
+    def full(handle, mode):
+        os.close(handle)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fdopen", full)
+    assert fetch() == b"built"
+    assert list(folder.iterdir()) == []
+
+
+def test_it_stays_bounded_and_removes_only_its_own_unused_entries(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 32 * 4096)
+    favourite = store(folder)
+    (folder / "notes.txt").write_text("not an entry")
+    os.utime(folder / "notes.txt", (0, 0))
+    os.utime(favourite, (0, 0))
+    for i in range(1, 200):
+        assert fetch() == b"stored"
+        os.utime(store(folder, f"key {i}", bytes(4000)), (i, i))
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= cache.MAX_BYTES
+    assert (folder / "notes.txt").exists()
+
+
+def test_racing_writers_only_ever_yield_whole_code(folder):
+    def race(i):
+        return cache.cached(f"key {i // 8}", lambda: bytes([i // 8]) * 100_000)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(race, range(160))) == [bytes([i // 8]) * 100_000 for i in range(160)]
+    assert len(list(folder.iterdir())) == 20

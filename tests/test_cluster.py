@@ -1,0 +1,75 @@
+"""A Dask cluster of two worker processes on 127.0.0.1."""
+
+import json
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import zeropoint as zp
+from tests import small_models
+from zeropoint.cli import main
+from zeropoint.cluster import map_model
+
+distributed = pytest.importorskip("distributed")
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="kills with a POSIX signal")
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    with (
+        distributed.LocalCluster(
+            n_workers=2,
+            threads_per_worker=2,
+            host="127.0.0.1",
+            dashboard_address=None,
+            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+            worker_dashboard_address="127.0.0.1:0",
+            local_directory=tmp_path_factory.mktemp("dask"),
+        ) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        yield client
+
+
+def test_the_command_line_sends_files_to_the_workers(client, tmp_path, capsys):
+    (tmp_path / "net.tflite").write_bytes(small_models.colours())
+    (photos := tmp_path / "photos").mkdir()
+    for i in range(10):
+        Image.new("RGB", (9, 9), (i, 0, 0)).save(photos / f"{i}.png")
+    (photos / "broken.png").write_text("")
+    with pytest.raises(SystemExit, match="1"):
+        main(
+            [
+                "run",
+                str(tmp_path / "net.tflite"),
+                str(photos),
+                "--scheduler",
+                client.scheduler.address,
+            ]
+        )
+    *good, broken = map(json.loads, capsys.readouterr().out.splitlines())
+    assert [record["outputs"][0]["values"][0] for record in good] == list(range(10))
+    assert "error" in broken
+    plugins = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
+    assert not [name for names in plugins for name in names if "zeropoint" in name]
+
+
+def test_a_worker_s_death_loses_no_result(client):
+    def run_and_sign(model, sample):
+        return model.run(sample)[0].tolist(), os.getpid(), id(model.versions)
+
+    workers = set(client.run(os.getpid).values())
+    samples = ({"a": np.int8([i, 0]), "b": np.int8([1, i])} for i in range(120))
+    results = []
+    for result in map_model(client, zp.load(small_models.adder()), samples, run_and_sign):
+        results.append(result)
+        if len(results) == 40:
+            assert result[1] in workers
+            os.kill(result[1], signal.SIGKILL)
+    assert [total for total, _, _ in results] == [[i + 1, i] for i in range(120)]
+    loads = {(process, model) for _, process, model in results}
+    assert len(loads) == len({process for process, _ in loads}) >= 2
