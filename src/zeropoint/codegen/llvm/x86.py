@@ -47,6 +47,14 @@ class Sse2Builder(VectorBuilder):
     def pause(self) -> None:
         self.invoke("llvm.x86.sse2.pause", VOID)
 
+    def stream(self, pointer: Pointer, value: Value) -> None:
+        once = self.function.module.add_metadata([self.constant(1, i32).handle])
+        stored = self.ir.store(value.handle, pointer.handle, align=self.target.vector_bytes)
+        stored.set_metadata("nontemporal", once)
+
+    def fence(self) -> None:
+        self.invoke("llvm.x86.sse.sfence", VOID)
+
     def cast(self, value: Value, dtype: DType) -> Value:
         if f16 not in (value.dtype, dtype):
             return super().cast(value, dtype)
