@@ -60,4 +60,4 @@ class FixedPointStage(Stage):
     def __call__(self, k: Builder, *inputs: Value) -> Value:
         centred = (x.cast(i32) - zero for x, zero in zip(inputs, self.zero_points, strict=True))
         steps: Value = FORMULAS[self.formula](VectorIntegers(k), *centred, *self.parameters)
-        return steps if self.encode.dtype == i32 else self.encode.whole(k, steps)
+        return self.encode.whole(k, steps)

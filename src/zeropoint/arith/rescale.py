@@ -40,6 +40,8 @@ class Encoder:
 
     def whole(self, k: Builder, steps: Value) -> Value:
         """The codes for int32 steps."""
+        if self.dtype == i32 and isinstance(self.zero_point, int):
+            return steps + self.zero_point
         return k.narrow(steps, self.dtype, self.zero_point)
 
 

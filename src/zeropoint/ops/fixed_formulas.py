@@ -161,6 +161,7 @@ def _leading_bits(m: Integers, total: Any) -> Any:
 FORMULAS: dict[str, Callable[..., Any]] = {
     "saturate": lambda m, x: x,
     "halve": lambda m, x: m.shift_away(x, 1),
+    "sum": lambda m, a, b: m.min(m.max(a, -(2**30)), 2**30) + b,
     "difference": lambda m, a, b: a - b,
     "scale": lambda m, x, *multiplier: m.scale(x, *multiplier),
     "add": _aligned(lambda a, b: a + b),

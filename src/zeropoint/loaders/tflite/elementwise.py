@@ -10,6 +10,7 @@ from zeropoint.ops.elementwise import Binary, Cast, Unary, is_codes
 from zeropoint.ops.functions import ON_INTEGERS
 from zeropoint.quant import code_range
 
+from .exact import compute, tables
 from .layer import Layer, converter, describe, is_index
 
 _CLIPS = {
@@ -18,7 +19,6 @@ _CLIPS = {
     "RELU6": (0.0, 6.0),
     "RELU_0_TO_1": (0.0, 1.0),
 }
-_FUSED = {1: "RELU", 2: "RELU_N1_TO_1", 3: "RELU6"}
 
 _UNARY = {
     "ABS": Unary("abs"),
@@ -39,6 +39,8 @@ _UNARY = {
     "SQUARE": Unary("square"),
     "TANH": Unary("tanh"),
 } | {name: Unary("clip", bounds) for name, bounds in _CLIPS.items()}
+#: The fused activations, by their code in an operator's options.
+FUSED = {1: _UNARY["RELU"], 2: _UNARY["RELU_N1_TO_1"], 3: _UNARY["RELU6"]}
 
 _BINARY = {
     "ADD": "add",
@@ -59,10 +61,13 @@ def activate(layer: Layer, y: Tensor) -> Tensor:
     code = layer.options["activation"]
     if code == 0:
         return y
-    if code not in _FUSED:
-        layer.unsupported(f"fused activation {code} is not one of {', '.join(_FUSED.values())}")
-    lowest, highest = _CLIPS[_FUSED[code]]
+    if code not in FUSED:
+        layer.unsupported(f"its fused activation {code} is none of ReLU, ReLU6 and ReLU1")
+    lowest, highest = FUSED[code].parameters
+    y = layer.relabel(y, layer.out)
     if y.quant is not None:
+        if layer.exact:
+            lowest, highest = (tables.bounds(lowest, highest, y.spec) * y.quant.scale).tolist()
         # Converters mostly choose the range so that saturating is all the activation does.
         first, last = (end - y.quant.zero_point for end in code_range(y.dtype))
         if lowest / y.quant.scale < first + 0.25 and highest / y.quant.scale > last - 0.25:
@@ -71,7 +76,7 @@ def activate(layer: Layer, y: Tensor) -> Tensor:
 
 
 def _apply(layer: Layer, op: Unary) -> Tensor:
-    return layer.add(op, layer.operand(integers=op.function in ON_INTEGERS))
+    return compute(layer, op, layer.operand(integers=op.function in ON_INTEGERS))
 
 
 @converter(*_UNARY)
@@ -95,7 +100,7 @@ def _requantize(layer: Layer) -> Tensor:
     wanted = is_codes(out) if layer.operator.name == "QUANTIZE" else out.dtype == np.float32
     if not wanted or (x.quant is None and x.dtype.kind != "f"):
         layer.unsupported(f"it takes {describe(x.spec)} to {describe(out)}")
-    return layer.add(Unary("requantize"), x)
+    return compute(layer, Unary("requantize"), x)
 
 
 @converter("CAST")
@@ -106,7 +111,7 @@ def _cast(layer: Layer) -> Tensor:
 @converter(*_BINARY)
 def _binary(layer: Layer) -> Tensor:
     a, b = (layer.operand(i, integers=True) for i in range(2))
-    return activate(layer, layer.add(Binary(_BINARY[layer.operator.name]), a, b))
+    return activate(layer, compute(layer, Binary(_BINARY[layer.operator.name]), a, b))
 
 
 @converter("ADD_N", note="float32 and int32.")

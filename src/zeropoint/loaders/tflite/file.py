@@ -115,6 +115,10 @@ class File:
             for table in model.tables("signatures", schema.SIGNATURE, 256)
         }
 
+    @property
+    def subgraph_count(self) -> int:
+        return len(self._subgraphs)
+
     def subgraph(self, index: int) -> Subgraph:
         _check_indices("the file", "subgraph", [index], len(self._subgraphs))
         table = self._subgraphs[index]

@@ -66,7 +66,7 @@ class Table:
 
     def _target(self, field: str) -> int:
         """Where a field that is present points to."""
-        return self._position + self._offsets[field] + int(self.number(field, "I"))
+        return int(self._position + self._offsets[field] + self.number(field, "I"))
 
     def _extent(self, field: str) -> tuple[int, int]:
         """The first byte and the length of a vector, which is empty if absent."""

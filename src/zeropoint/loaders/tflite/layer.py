@@ -113,6 +113,15 @@ class Layer:
         """Whether the output is codes that must equal those of another runtime."""
         return self.arithmetic != "default" and self.out.quant is not None
 
+    @property
+    def micro(self) -> bool:
+        return self.arithmetic == "tflite-micro"
+
+    def no_rule(self, case: str = "") -> NoReturn:
+        self.unsupported(
+            f"arithmetic={self.arithmetic!r} has no rule for it on {case or describe(self.out)}"
+        )
+
     def add(self, op: Op, *inputs: Tensor) -> Tensor:
         """Add a node with the output's type and quantization."""
         return self.graph.add(op, *inputs, dtype=self.out.dtype, quant=self.out.quant)

@@ -8,6 +8,7 @@ from zeropoint.ops.movement import Broadcast, Gather, GatherND, move, reshape, t
 from zeropoint.ops.window import Pair
 
 from .elementwise import activate
+from .exact import tables
 from .file import MAX_OPERANDS
 from .layer import Layer, converter, describe, is_index
 
@@ -189,7 +190,10 @@ def _unpack(layer: Layer) -> list[Tensor]:
 
 @converter("CONCATENATION")
 def _concatenation(layer: Layer) -> Tensor:
-    parts = [layer.relabel(x, layer.out) for x in layer.inputs()]
+    parts = [
+        tables.joined(layer, x) if layer.exact else layer.relabel(x, layer.out)
+        for x in layer.inputs()
+    ]
     axis = layer.axis(layer.options["axis"], len(parts[0].shape))
     return activate(layer, movement.concatenate(layer.graph, parts, axis))
 

@@ -11,9 +11,9 @@ from zeropoint.ops.elementwise import Unary
 from zeropoint.ops.matmul import MatMul
 from zeropoint.ops.movement import reshape, transpose
 from zeropoint.quant import Quantization
-from zeropoint.quant.rescaling import Rule
 
 from .elementwise import activate
+from .exact import compute
 from .layer import Layer, converter
 
 _HYBRID = "Quantized weights of a float layer are dequantized when loading."
@@ -24,9 +24,7 @@ def _weights(layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
     if x.quant is not None or weights.quant is None:
         return weights
     if layer.arithmetic != "default":
-        layer.unsupported(
-            f"arithmetic={layer.arithmetic!r} has no rule for a float input with quantized weights"
-        )
+        layer.no_rule("a float input with quantized weights")
     if weights.data is not None:
         return constant(weights.real(np.float32), name=weights.name)
     return layer.graph.add(Unary("requantize"), weights, dtype=np.float32)
@@ -41,10 +39,6 @@ def _bias(layer: Layer, position: int) -> list[Tensor]:
     return [reshape(layer.graph, bias, [-1])]
 
 
-def _rule(layer: Layer) -> Rule:
-    return "float32"
-
-
 def _convolve(layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
     if 0 in weights.shape or x.shape[3] % weights.shape[3]:
         layer.invalid(f"weights {weights.shape} do not fit {x.shape[3]} input channels")
@@ -53,9 +47,8 @@ def _convolve(layer: Layer, x: Tensor, weights: Tensor) -> Tensor:
         layer.padding(x.shape[1:], weights.shape[1:]),
         layer.pair("dilation"),
         x.shape[3] // weights.shape[3],
-        _rule(layer),
     )
-    return activate(layer, layer.add(conv, x, weights, *_bias(layer, 2)))
+    return activate(layer, compute(layer, conv, x, weights, *_bias(layer, 2)))
 
 
 @converter("CONV_2D", note=f"With groups. {_HYBRID}")
@@ -92,13 +85,13 @@ def _fully_connected(layer: Layer) -> Tensor:
     rows, rest = x.spec.size // depth, _bias(layer, 2)
     if weights.data is None:
         operands = reshape(graph, x, (rows, depth)), transpose(graph, weights, (1, 0))
-        y = layer.add(MatMul(_rule(layer)), *operands, *rest)
+        y = compute(layer, MatMul(), *operands, *rest)
     else:
         if weights.quant and weights.quant.axis:
             layer.invalid(f"weights must be quantized along axis 0, got {weights.quant}")
         filters = constant(weights.data[:, None, None], weights.quant, weights.name)
         pixels = reshape(graph, x, (1, 1, rows, depth))
-        y = layer.add(Conv(rule=_rule(layer)), pixels, filters, *rest)
+        y = compute(layer, Conv(), pixels, filters, *rest)
     return reshape(graph, activate(layer, y), (*x.shape[:-1], units) if keep else (rows, units))
 
 
@@ -111,12 +104,12 @@ def _transpose_conv(layer: Layer) -> Tensor:
         layer.invalid(
             f"its output shape {(batch, *size, channels)} does not fit an input of {x.shape}"
         )
-    op = ConvTranspose(layer.pair("stride"), rule=_rule(layer))
+    op = ConvTranspose(layer.pair("stride"))
     # The result starts where the padding of the matching forward convolution ends.
     (top, _), (left, _) = layer.padding(size, weights.shape[1:])
     _, height, width, _ = op.infer(x.spec, weights.spec)
     crops = (top, height - top - size[0]), (left, width - left - size[1])
-    return activate(layer, layer.add(replace(op, padding=crops), x, weights, *_bias(layer, 3)))
+    return activate(layer, compute(layer, replace(op, padding=crops), x, weights, *_bias(layer, 3)))
 
 
 @converter("BATCH_MATMUL")
@@ -129,4 +122,4 @@ def _batch_matmul(layer: Layer) -> Tensor:
             layer.invalid(f"input {i} must have at least 2 axes, got shape {operands[i].shape}")
         if layer.options[option]:
             operands[i] = transpose(layer.graph, operands[i], (*range(rank - 2), -1, -2))
-    return layer.add(MatMul(_rule(layer)), *operands)
+    return compute(layer, MatMul(), *operands)

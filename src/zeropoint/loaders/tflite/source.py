@@ -15,7 +15,7 @@ class TfliteSource(Source):
     resizable = True
 
     def __init__(self, file: File, arithmetic: str, index: int = 0) -> None:
-        self._file, self._arithmetic, self._index = file, arithmetic, index
+        self.file, self._arithmetic, self.index = file, arithmetic, index
         self.subgraph = file.subgraph(index)
         self.inputs = tuple(map(self._info, self.subgraph.inputs))
         self.outputs = tuple(map(self._info, self.subgraph.outputs))
@@ -32,10 +32,10 @@ class TfliteSource(Source):
 
     @property
     def signatures(self) -> dict[str, Signature]:
-        sources, signatures = {self._index: self}, {}
-        for key, entry in self._file.signatures.items():
+        sources, signatures = {self.index: self}, {}
+        for key, entry in self.file.signatures.items():
             if entry.subgraph not in sources:
-                sources[entry.subgraph] = TfliteSource(self._file, self._arithmetic, entry.subgraph)
+                sources[entry.subgraph] = TfliteSource(self.file, self._arithmetic, entry.subgraph)
             source = sources[entry.subgraph]
             signatures[key] = Signature(
                 source,

@@ -10,6 +10,7 @@ from zeropoint.ops.resize import Resize
 from zeropoint.ops.softmax import Softmax
 
 from .elementwise import activate
+from .exact import compute, spatial
 from .layer import Layer, converter, describe, is_index
 
 _REDUCTIONS: dict[str, Kind] = {
@@ -26,7 +27,8 @@ def _pool(layer: Layer) -> Tensor:
     x, name = layer.image(layer.operand()), layer.operator.name
     window, stride = layer.pair("filter"), layer.pair("stride")
     padding = layer.padding(x.shape[1:], window)
-    if name == "AVERAGE_POOL_2D" and window == x.shape[1:3] and not any(map(any, padding)):
+    whole = window == x.shape[1:3] and not any(map(any, padding))
+    if name == "AVERAGE_POOL_2D" and whole and not layer.exact:
         return activate(layer, layer.add(Reduce("mean", (1, 2), keepdims=True), x))
     pool = Pool(
         "avg" if name == "AVERAGE_POOL_2D" else "max" if name == "MAX_POOL_2D" else "l2",
@@ -34,7 +36,7 @@ def _pool(layer: Layer) -> Tensor:
         stride=stride,
         padding=padding,
     )
-    return activate(layer, layer.add(pool, x))
+    return activate(layer, compute(layer, pool, x))
 
 
 @converter(*_REDUCTIONS)
@@ -45,7 +47,7 @@ def _reduce(layer: Layer) -> Tensor:
     if kind == "mean" and is_index(x.spec):
         total = layer.add(Reduce("sum", op.axes, op.keepdims), x)
         return layer.add(Binary("divide"), total, constant(np.array(op.count(x.spec), x.dtype)))
-    return layer.add(op, x)
+    return compute(layer, op, x)
 
 
 @converter("ARG_MAX", "ARG_MIN")
@@ -60,6 +62,8 @@ def _arg_extreme(layer: Layer) -> Tensor:
 @converter("L2_NORMALIZATION")
 def _l2_normalization(layer: Layer) -> Tensor:
     x, graph = layer.operand(), layer.graph
+    if layer.exact:
+        return spatial.l2_normalization(layer, x)
     squares = graph.add(Reduce("sum_squares", (-1,), keepdims=True), x, dtype=np.float32)
     norm = graph.add(Unary("clip", (1e-6, np.inf)), graph.add(Unary("sqrt"), squares))
     return activate(layer, layer.add(Binary("divide"), x, norm))
@@ -74,7 +78,9 @@ def _resize(layer: Layer) -> Tensor:
     if corners and centres:
         layer.unsupported("align_corners and half_pixel_centers are both set")
     coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
-    return layer.add(Resize((height, width), "bilinear" if bilinear else "nearest", coordinates), x)
+    return compute(
+        layer, Resize((height, width), "bilinear" if bilinear else "nearest", coordinates), x
+    )
 
 
 @converter("SOFTMAX", "LOG_SOFTMAX")
@@ -83,4 +89,4 @@ def _softmax(layer: Layer) -> Tensor:
     if out.dtype != np.float32 and out.quant is None:
         layer.unsupported(f"it gives {describe(out)}")
     log = layer.operator.name == "LOG_SOFTMAX"
-    return layer.add(Softmax(beta=1.0 if log else layer.options["beta"], log=log), x)
+    return compute(layer, Softmax(beta=1.0 if log else layer.options["beta"], log=log), x)
