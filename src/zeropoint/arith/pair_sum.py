@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zeropoint.lang import Arguments, Builder, Value, i16, i32, u8, u16, u32
+from zeropoint.lang import Arguments, Builder, Value, i8, i16, i32, u8, u16, u32
 from zeropoint.ops.elementwise import Binary
 from zeropoint.quant import Array, DType, Spec, code_range
 
 from .stage import Abilities, Stage
 
-_MAX_FACTOR, _MAX_MULTIPLIER = 128, 32767
+_MAX_FACTOR, _MAX_MULTIPLIER = 127, 32767
 #: Pairs whose sum is closer than this to a tie are checked one by one.
 _NEAR = 2.0**-9
 #: The closest approximations of each ratio that the search tries.
@@ -75,9 +75,13 @@ def _fit(ratios: tuple[float, float], zero_points: tuple[int, int], steps: range
     return None
 
 
-def _pair(numbers: tuple[int, int]) -> np.uint32:
-    word: np.uint32 = np.array(numbers, np.int16).view(np.uint32)[0]
-    return word
+def _pair(numbers: tuple[int, int]) -> int:
+    """Two int16 as one word."""
+    return numbers[0] % 2**16 + (numbers[1] << 16)
+
+
+def _half(word: Value, i: int) -> Value:
+    return (word >> 16 * i).cast(i16)
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,7 @@ class PairSumStage(Stage):
     vector_bytes: int
     dtype: DType
 
-    cost = 21
+    cost = 18
 
     @classmethod
     def fit(cls, op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> "Stage | None":
@@ -104,35 +108,39 @@ class PairSumStage(Stage):
         )
         if fit is None:
             return None
-        bias = (fit.bias + (out.zero_point << fit.shift)) % 2**32
-        words = (arguments.scalar(n, u32) for n in (*map(_pair, fit[:2]), bias))
+        # The fit is for unsigned codes, and the kernel reads both operands in the type of `a`.
+        weights = sum(f * m for f, m in zip(fit.factors, fit.multipliers, strict=True))
+        bias = fit.bias - code_range(a.dtype)[0] * weights + (out.zero_point << fit.shift)
+        words = (arguments.scalar(n % 2**32, u32) for n in (*map(_pair, fit[:2]), bias))
         return cls(*words, fit.shift, Abilities.of(arguments).vector_bytes, out.dtype)
 
     def __call__(self, k: Builder, *inputs: Value) -> Value:
-        a, b = (x.view(u8) ^ (128 if x.dtype.kind == "i" else 0) for x in inputs)
-        if a.lanes % self.vector_bytes or self.vector_bytes < 16:
-            pairs = k.concat([a, b]).shuffle(np.arange(2 * a.lanes).reshape(2, -1).T.ravel())
-            return self._finish(k, pairs.cast(u16))
-        results = []
-        # These shuffles stay within 16 bytes, in just the order that saturating packs undo.
-        order = np.arange(self.vector_bytes).reshape(4, -1, 4).swapaxes(0, 1).ravel()
-        for left, right in zip(a.split(self.vector_bytes), b.split(self.vector_bytes), strict=True):
-            zeros = k.value(0, u8, self.vector_bytes)
-            words = [part for pairs in _zip(k, left, right) for part in _zip(k, pairs, zeros)]
-            results.append(self._finish(k, k.concat(words).view(u16)).shuffle(order))
-        return k.concat(results)
-
-    def _finish(self, k: Builder, pairs: Value) -> Value:
-        factors, multipliers, bias = (
-            word.repeat(pairs.lanes // 2) for word in (self.factors, self.multipliers, self.bias)
-        )
-        raised = pairs.view(i16) * factors.view(i16)
-        sums = k.dot(bias.view(i32), raised, multipliers.view(i16))
+        a, b = inputs
+        b = b if b.dtype == a.dtype else (b.view(u8) ^ 128).view(a.dtype)
+        if self.vector_bytes >= 32 and a.lanes % self.vector_bytes == 0:
+            registers = zip(a.split(self.vector_bytes), b.split(self.vector_bytes), strict=True)
+            return k.concat([self._by_dot_products(k, *pair) for pair in registers])
+        sums = self.bias.view(i32)
+        for i, codes in enumerate((a, b)):
+            factor, multiplier = (_half(word, i) for word in (self.factors, self.multipliers))
+            sums += (codes.cast(i16) * factor).cast(i32) * multiplier.cast(i32).repeat(a.lanes)
         return k.narrow(sums >> self.shift, self.dtype)
 
-
-def _zip(k: Builder, a: Value, b: Value) -> list[Value]:
-    """Alternate the bytes from the low halves of each 16 bytes, then those from the high halves."""
-    lanes = np.arange(2 * a.lanes).reshape(2, -1, 2, 8).transpose(2, 1, 3, 0)
-    both = k.concat([a, b])
-    return [both.shuffle(half.ravel()) for half in lanes]
+    def _by_dot_products(self, k: Builder, a: Value, b: Value) -> Value:
+        """One register. No shuffle here crosses a boundary of 16 bytes, as the cheapest cannot."""
+        lanes = a.lanes
+        # Words hold (a₀, a₁, b₀, b₁). Factors beside zeros pick and widen (a₀, b₀) or (a₁, b₁).
+        zipped = np.arange(lanes).reshape(2, -1, 2, 4).transpose(2, 1, 3, 0)
+        both = k.concat([a.view(u16), b.view(u16)])
+        bias, multipliers, factors = (
+            word.repeat(lanes // 4) for word in (self.bias, self.multipliers, self.factors)
+        )
+        sums = []
+        for half in zipped:
+            codes = both.shuffle(half.ravel()).view(a.dtype)
+            for picking in (factors, factors << 8):
+                operands = (codes, picking.view(i8)) if a.dtype == u8 else (picking.view(u8), codes)
+                raised = k.dot(k.value(0, i16, lanes // 2), *operands)
+                sums.append(k.dot(bias.view(i32), raised, multipliers.view(i16)))
+        results = k.narrow(k.concat(sums) >> self.shift, self.dtype)
+        return results.shuffle(np.arange(lanes).reshape(2, 2, -1, 4).transpose(2, 0, 3, 1).ravel())
