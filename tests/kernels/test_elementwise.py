@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 
 from tests.support import build, check_kernels, new_input, random_array, random_quant
-from zeropoint.arith.pair_sum import PairSumStage
-from zeropoint.ir import Graph, Node, Tensor, constant, evaluate
-from zeropoint.kernels.site import Site
+from zeropoint.arith.pair_sum import find_fit
+from zeropoint.ir import Graph, constant, evaluate
 from zeropoint.ops.elementwise import Binary, Cast, Unary, every_code
 from zeropoint.ops.functions import BINARY, ON_INTEGERS, TRANSCENDENTAL, UNARY
 from zeropoint.quant import Quantization, Spec
@@ -64,22 +63,22 @@ def test_binary_functions_on_every_pair_of_bytes(target, rng, function):
 
 @pytest.mark.parametrize("function", ["add", "subtract", "multiply", "prelu"])
 @pytest.mark.parametrize("dtype", BYTES)
-def test_specialised_arithmetic_on_every_pair_of_bytes(target, rng, function, dtype):
-    for _ in range(12):
-        inputs = [((65536,), dtype, random_quant(rng, dtype, rng.uniform(0.01, 0.1))) for _ in "ab"]
+def test_arithmetic_at_ordinary_scales_on_every_pair_of_bytes(target, rng, function, dtype):
+    types = dtype, np.uint8
+    for i in range(12):
+        inputs = [((65536,), t, random_quant(rng, t, rng.uniform(0.01, 0.1))) for t in types]
         graph = one_node(Binary(function), inputs, dtype, random_quant(rng, dtype, 0.08))
-        check_kernels(graph, target, rng, arrays=every_pair(dtype, dtype))
+        check_kernels(graph, target, rng, arrays=every_pair(*types), specialised=i % 3 > 0)
 
 
-def test_most_sums_become_a_dot_product(target, rng):
+def test_most_sums_become_a_dot_product(rng):
     found = 0
     for _ in range(50):
         a, b, out = (
             Spec((64,), np.int8, random_quant(rng, np.int8, rng.uniform(0.02, 0.1))) for _ in "aby"
         )
-        site = Site(Node(Binary("add"), (Tensor(a), Tensor(b)), Tensor(out)), target, True)
-        found += PairSumStage.fit(Binary("add"), a, b, out, site) is not None
-    assert found >= 35
+        found += find_fit(Binary("add"), a, b, out) is not None
+    assert found >= 42
 
 
 @pytest.mark.parametrize("function", ["add", "multiply", "squared_difference"])

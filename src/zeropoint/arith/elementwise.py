@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from zeropoint.ir import Node
-from zeropoint.lang import Arguments, Builder, Pointer, Value, f16, f64, u8
+from zeropoint.lang import Arguments, Builder, Pointer, Value, f16, f64, i32, u8
 from zeropoint.ops.elementwise import (
     Binary,
     Cast,
@@ -24,12 +24,15 @@ from zeropoint.quant import DType, Spec, code_range
 
 from .exact import FixedPointStage
 from .integers import CastStage, IntegerStage
-from .pair_sum import PairSumStage
+from .pair_sum import Fit, PairSumStage, find_fit
 from .reals import DequantizeStage, FormulaStage, QuantizeStage
 from .scaled import RequantizeStage, ScaledStage
 from .stage import Abilities, Stage
 
 __all__ = ["Stage", "has_stage", "make_stage"]
+
+#: A direct call on fewer elements gains too little to search for an integer sum.
+_WORTH_FITTING = 2**14
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,26 @@ class LookupStage(Stage):
 
     def __call__(self, k: Builder, *inputs: Value) -> Value:
         return k.lookup(self.table, inputs[0])
+
+
+@dataclass(frozen=True)
+class EitherStage(Stage):
+    """Two ways to one result in the same code, for when the choice depends on the scales."""
+
+    takes_first: Value
+    first: Stage
+    second: Stage
+    dtype: DType
+
+    cost = 30
+
+    def __call__(self, k: Builder, *inputs: Value) -> Value:
+        result = k.var(k.value(0, self.dtype, inputs[0].lanes))
+        with k.when(self.takes_first.ne(0)):
+            result.set(self.first(k, *inputs))
+        with k.when(self.takes_first.eq(0)):
+            result.set(self.second(k, *inputs))
+        return result.get()
 
 
 def has_stage(node: Node) -> bool:
@@ -129,9 +152,11 @@ def _scaled(op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> St
     kinds = {(spec.dtype, spec.quant) for spec in (a, b, out)}
     if op.function in ("minimum", "maximum") and len(kinds) == 1:
         return IntegerStage(op.function)
-    bytewise = all(dtype.itemsize == 1 for dtype, _ in kinds)
-    if op.function in ("add", "subtract") and bytewise and arguments.specialised:
-        return PairSumStage.fit(op, a, b, out, arguments) or ScaledStage.of(
-            op, a, b, out, arguments
-        )
-    return ScaledStage.of(op, a, b, out, arguments)
+    by_floats = ScaledStage.of(op, a, b, out, arguments)
+    if op.function not in ("add", "subtract") or any(dtype.itemsize > 1 for dtype, _ in kinds):
+        return by_floats
+    fit = find_fit(op, a, b, out) if arguments.specialised or out.size >= _WORTH_FITTING else None
+    by_integers = PairSumStage.of(fit or Fit(), a, b, out, arguments)
+    if arguments.specialised:
+        return by_integers if fit else by_floats
+    return EitherStage(arguments.scalar(fit is not None, i32), by_integers, by_floats, out.dtype)

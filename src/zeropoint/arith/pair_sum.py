@@ -3,8 +3,8 @@
 The reference is even(v₁·r₁ + v₂·r₂) in float32. Here it is (q₁·R₁ + q₂·R₂ + bias) >> n, with R
 near r·2ⁿ. A 16-bit multiplier is too coarse, so each R is a product: a factor that still keeps
 the code within 16 bits, times a multiplier. The two rules can differ only on the few pairs of
-codes that land next to a tie, and a search looks for numbers that agree on all of those. It
-succeeds for most scales; the others keep the float rule.
+codes that land next to a tie. A search looks for numbers that agree on those, and the kernel
+looks out for the odd pair that is left. Where the search fails, the float rule stays.
 """
 
 import functools
@@ -22,16 +22,22 @@ from .stage import Abilities, Stage
 
 _MAX_FACTOR, _MAX_MULTIPLIER = 127, 32767
 #: Pairs whose sum is closer than this to a tie are checked one by one.
-_NEAR = 2.0**-9
+_NEAR = 2.0**-10
 #: The closest approximations of each ratio that the search tries.
-_TRIES = 10
+_TRIES = 3
+#: Each exception costs three instructions.
+_MAX_EXCEPTIONS = 2
 
 
-class _Fit(NamedTuple):
-    factors: tuple[int, int]
-    multipliers: tuple[int, int]
-    bias: int
-    shift: int
+class Fit(NamedTuple):
+    """For unsigned codes. The shifted sum counts steps from the result's zero point."""
+
+    factors: tuple[int, int] = (0, 0)
+    multipliers: tuple[int, int] = (0, 0)
+    bias: int = 0
+    shift: int = 0
+    #: (q₁, q₂, steps) for each pair on which the sum is wrong.
+    exceptions: tuple[tuple[int, int, int], ...] = ()
 
 
 def _approximations(target: float) -> tuple[Array, Array]:
@@ -43,36 +49,63 @@ def _approximations(target: float) -> tuple[Array, Array]:
     return factors[best], multipliers[best]
 
 
+def _near_ties(terms: list[Array], steps: range) -> tuple[Array, Array, Array]:
+    """The pairs of codes that land next to a tie within `steps`, and the reference's results."""
+    reach = int(_NEAR * 2**16) + 2
+    left, right = ((term % 1 * 2**16).astype(int).astype(np.uint16) for term in terms)
+    near = np.add.outer(left + np.uint16(2**15 + reach), right) <= 2 * reach
+    q1, q2 = np.divmod(np.flatnonzero(near), 256)
+    sums = terms[0][q1] + terms[1][q2]
+    inside = (sums > steps[0]) & (sums < steps[-1])
+    return q1[inside], q2[inside], np.rint(sums[inside]).astype(int)
+
+
 @functools.lru_cache(maxsize=256)
-def _fit(ratios: tuple[float, float], zero_points: tuple[int, int], steps: range) -> _Fit | None:
-    """For unsigned codes. The shifted sum counts the reference's steps, within `steps`."""
-    if not 2**-6 < max(map(abs, ratios)) < 16:
+def _fit(ratios: tuple[float, float], zero_points: tuple[int, int], steps: range) -> Fit | None:
+    if not 2**-6 < max(map(abs, ratios)) < 8:
         return None
-    v1, v2 = (np.arange(256, dtype=np.float32) - zero_point for zero_point in zero_points)
-    sums = ((v1 * np.float32(ratios[0]))[:, None] + v2 * np.float32(ratios[1])).ravel()
-    rounded = np.rint(sums)
-    near = np.flatnonzero(np.abs(sums - rounded) > 0.5 - _NEAR)
-    near = near[(sums[near] > steps.start) & (sums[near] < steps[-1])]
-    q1, q2 = np.divmod(near, 256)
-    v1, v2, wanted = q1 - zero_points[0], q2 - zero_points[1], rounded[near].astype(int)
+    centred = [np.arange(256, dtype=np.float32) - zero_point for zero_point in zero_points]
+    terms = [v * np.float32(ratio) for v, ratio in zip(centred, ratios, strict=True)]
+    q1, q2, wanted = _near_ties(terms, steps)
+    if len(wanted) > 2000:
+        return None  # Ratios such as ½ give exact ties all over, which go to even.
 
     # No sum may leave int32, and no product the reach of a factor times a multiplier.
-    largest = max(float(np.abs(sums[[0, 255, -256, -1]]).max()) + 257, 512 * max(map(abs, ratios)))
-    finest = math.floor(31 - math.log2(largest))
+    largest = sum(float(np.abs(term).max()) for term in terms)
+    finest = math.floor(31 - math.log2(max(largest + 257, 520 * max(map(abs, ratios)))))
+    fits = []
     for shift in (finest, finest - 1):
         one = 1 << shift
         (f1, m1), (f2, m2) = (_approximations(ratio * one) for ratio in ratios)
-        r1, r2 = (f1 * m1)[:, None], (f2 * m2)[None, :]
-        # What the near pairs ask of the rounding constant, and what keeps all others right.
-        rest = wanted * one - r1[..., None] * v1 - r2[..., None] * v2
+        r1, r2 = (f1 * m1)[:, None, None], (f2 * m2)[None, :, None]
+        # A pair is right if the rounding constant lies in [least, least + one).
+        least = wanted * one - r1 * (q1 - zero_points[0]) - r2 * (q2 - zero_points[1])
+        # Any constant this close to one half is right for all other pairs.
         drift = 255 * (np.abs(r1 - ratios[0] * one) + np.abs(r2 - ratios[1] * one))
-        room = np.floor(one * (_NEAR - largest * 2.0**-22) - drift).astype(int) - 2
-        least = np.maximum(rest.max(-1, initial=0), one // 2 - room)
-        most = np.minimum(rest.min(-1, initial=one) + one - 1, one // 2 + room)
-        for i, j in np.argwhere(least <= most)[:1].tolist():
-            bias = least[i, j] - r1[i, 0] * zero_points[0] - r2[0, j] * zero_points[1]
-            return _Fit((int(f1[i]), int(f2[j])), (int(m1[i]), int(m2[j])), int(bias), shift)
-    return None
+        room = np.floor(one * (_NEAR - largest * 2.0**-23) - drift).astype(int) - 2
+        highest_bounds = np.sort(least)[..., -1 - _MAX_EXCEPTIONS :]
+        constants = np.concatenate([highest_bounds, np.full_like(room, one // 2)], axis=-1)
+        constants = np.clip(constants, one // 2 - room, one // 2 + room)
+        wrong = (constants[..., None] - least[:, :, None]) >> shift != 0
+        counts = np.where(room < 0, np.inf, wrong.sum(axis=-1))
+        i, j, n = np.unravel_index(counts.argmin(), counts.shape)
+        if counts[i, j, n] <= _MAX_EXCEPTIONS:
+            bias = constants[i, j, n] - r1.flat[i] * zero_points[0] - r2.flat[j] * zero_points[1]
+            exceptions = np.column_stack([q1, q2, wanted])[wrong[i, j, n]].tolist()
+            numbers = (int(f1[i]), int(f2[j])), (int(m1[i]), int(m2[j])), int(bias)
+            fits.append(Fit(*numbers, shift, tuple(map(tuple, exceptions))))
+    return min(fits, key=lambda fit: len(fit.exceptions), default=None)
+
+
+def find_fit(op: Binary, a: Spec, b: Spec, out: Spec) -> Fit | None:
+    """Numbers that give exactly the bytes of this add or subtract, if the search finds any."""
+    lowest, highest = code_range(out.dtype)
+    sign = 1 if op.function == "add" else -1
+    return _fit(
+        (float(op.ratio(out, a)), sign * float(op.ratio(out, b))),
+        (a.zero_point - code_range(a.dtype)[0], b.zero_point - code_range(b.dtype)[0]),
+        range(lowest - out.zero_point, highest - out.zero_point + 1),
+    )
 
 
 def _pair(numbers: tuple[int, int]) -> int:
@@ -90,32 +123,44 @@ class PairSumStage(Stage):
     factors: Value
     multipliers: Value
     bias: Value
-    shift: int
+    shift: Value
+    #: Codes of the two operands and of their result.
+    exceptions: tuple[tuple[Value, ...], ...]
     vector_bytes: int
     dtype: DType
 
     cost = 18
 
     @classmethod
-    def fit(cls, op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> "Stage | None":
-        """The stage that gives exactly the bytes of this add or subtract, if one is found."""
-        lowest, highest = code_range(out.dtype)
-        sign = 1 if op.function == "add" else -1
-        fit = _fit(
-            (float(op.ratio(out, a)), sign * float(op.ratio(out, b))),
-            (a.zero_point - code_range(a.dtype)[0], b.zero_point - code_range(b.dtype)[0]),
-            range(lowest - out.zero_point, highest - out.zero_point + 1),
-        )
-        if fit is None:
-            return None
+    def of(cls, fit: Fit, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> "PairSumStage":
         # The fit is for unsigned codes, and the kernel reads both operands in the type of `a`.
         weights = sum(f * m for f, m in zip(fit.factors, fit.multipliers, strict=True))
         bias = fit.bias - code_range(a.dtype)[0] * weights + (out.zero_point << fit.shift)
-        words = (arguments.scalar(n % 2**32, u32) for n in (*map(_pair, fit[:2]), bias))
-        return cls(*words, fit.shift, Abilities.of(arguments).vector_bytes, out.dtype)
+        factors, multipliers, offset = (
+            arguments.scalar(n % 2**32, u32) for n in (*map(_pair, fit[:2]), bias)
+        )
+        shift, vector_bytes = arguments.scalar(fit.shift, i32), Abilities.of(arguments).vector_bytes
+        # Unspecialised code always checks the most exceptions; 0 + 0 = 0 fills the spare ones.
+        origins = code_range(a.dtype)[0], code_range(b.dtype)[0], out.zero_point
+        zeros = a.zero_point - origins[0], b.zero_point - origins[1], 0
+        spare = 0 if arguments.specialised else _MAX_EXCEPTIONS - len(fit.exceptions)
+        exceptions = tuple(
+            tuple(
+                arguments.scalar(number + origin, spec.dtype)
+                for number, origin, spec in zip(exception, origins, (a, b, out), strict=True)
+            )
+            for exception in (*fit.exceptions, *[zeros] * spare)
+        )
+        return cls(factors, multipliers, offset, shift, exceptions, vector_bytes, out.dtype)
 
     def __call__(self, k: Builder, *inputs: Value) -> Value:
         a, b = inputs
+        result = self._sum(k, a, b)
+        for left, right, code in self.exceptions:
+            result = k.select(a.eq(left) & b.eq(right), code, result)
+        return result
+
+    def _sum(self, k: Builder, a: Value, b: Value) -> Value:
         b = b if b.dtype == a.dtype else (b.view(u8) ^ 128).view(a.dtype)
         if self.vector_bytes >= 32 and a.lanes % self.vector_bytes == 0:
             registers = zip(a.split(self.vector_bytes), b.split(self.vector_bytes), strict=True)

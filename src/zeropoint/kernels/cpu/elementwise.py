@@ -12,7 +12,7 @@ from zeropoint.arith.elementwise import Stage, has_stage, make_stage
 from zeropoint.ir import Tensor
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.ops.elementwise import Clamp, Elementwise, Lookup
 from zeropoint.ops.movement import Reshape
 from zeropoint.quant import Shape
@@ -73,7 +73,7 @@ class Map(CpuKernel):
 def _map(site: Site[Any], x: Aligned | None = None) -> Launch:
     y = Epilogue.of(site, site.fused if x else (site.node, *site.fused))
     lanes, cycles = _pace(site, [stage for stage, _ in y.stages])
-    return Launch(Map(x, y, lanes), site.result.spec.size, cycles, grain=256)
+    return Launch(Map(x, y, lanes), site.result.spec.size, cycles, grain=256, ordered=True)
 
 
 def _is_flat(site: Site[Any]) -> bool:
@@ -147,17 +147,17 @@ class Operand:
 
 @dataclass(frozen=True)
 class Broadcasting(CpuKernel):
-    """The result is a stack of planes, and the launch's rows are tiles of those planes.
+    """The result is a stack of planes, and the launch's rows are its elements.
 
-    A tile is several whole rows or part of one, so it is contiguous, and vectors run across the
-    ends of its rows however short they are.
+    They are taken in tiles of several whole rows of a plane, or of part of one. So a tile is
+    contiguous, and vectors run across the ends of its rows however short they are.
     """
 
     operands: tuple[Operand, ...]
     stage: Stage
     y: Epilogue
     lanes: int
-    #: (height, width) of a plane, and of a tile.
+    #: (height, width) of a plane, and of the largest tile.
     plane: tuple[Value, Value]
     tile: tuple[Value, Value]
     #: For each axis of the stack, innermost first: its size, then each operand's stride.
@@ -165,28 +165,29 @@ class Broadcasting(CpuKernel):
     stack_rank: Value
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
-        down, across = ((self.plane[i] + self.tile[i] - 1) // self.tile[i] for i in range(2))
-        # Where each operand began when it was last expanded to a whole tile.
-        held = [k.var(k.constant(-1, k.index)) for _ in self.operands]
-        with k.loop(*rows) as tile:
-            band = tile // across
-            plane = band // down
-            top, left = (band - plane * down) * self.tile[0], (tile - band * across) * self.tile[1]
-            height = k.min(self.tile[0], self.plane[0] - top)
-            width = k.min(self.tile[1], self.plane[1] - left)
+        position = k.var(rows.start)
+        # For each operand, the start and the size of the tile that it was last expanded to.
+        held = [[k.var(k.constant(0, k.index)) for _ in range(2)] for _ in self.operands]
+        with k.loop_while(lambda: position.get() < rows.stop):
+            first, room = position.get(), rows.stop - position.get()
+            row, left = first // self.plane[1], first % self.plane[1]
+            plane, top = row // self.plane[0], row % self.plane[0]
+            width = k.min(k.min(self.tile[1], self.plane[1] - left), room)
+            height = k.min(k.min(self.tile[0], self.plane[0] - top), room // width)
+            height = k.select(width.eq(self.plane[1]), height, 1)
             starts = self._plane_starts(k, plane)
-            for i, operand in enumerate(self.operands):
+            for i, (operand, (start, size)) in enumerate(zip(self.operands, held, strict=True)):
                 if operand.down:
                     starts[i] += top * self.plane[1] if operand.across else top
                 if operand.across:
                     starts[i] += left
                 if operand.expanded is not None:
-                    with k.when(held[i].get().ne(starts[i])):
+                    with k.when(start.get().ne(starts[i]) | (size.get() < height * width)):
                         operand.expand(k, starts[i], height, width)
-                        whole = (height * width).eq(self.tile[0] * self.tile[1])
-                        held[i].set(k.select(whole, starts[i], -1))
-            first = (plane * self.plane[0] + top) * self.plane[1] + left
+                        start.set(starts[i])
+                        size.set(height * width)
             self._compute(k, starts, first, height * width)
+            position.set(first + height * width)
 
     def _plane_starts(self, k: CpuBuilder, plane: Value) -> list[Value]:
         rest = k.var(plane)
@@ -249,9 +250,8 @@ def elementwise_broadcast(site: Site[Elementwise]) -> Launch:
         site.constant(np.array(stack, site.index)),
         site.scalar(len(outer)),
     )
-    planes = math.prod(size for size, _ in outer)
-    tiles = planes * ceil_div(height, tile_height) * ceil_div(width, tile_width)
-    return Launch(kernel, tiles, cycles + 100 * tiles)
+    size = site.result.spec.size
+    return Launch(kernel, size, cycles + 100 * size / (tile_height * tile_width), 256, ordered=True)
 
 
 CANDIDATES = (clamp_codes, lookup_table, elementwise_map, elementwise_broadcast, copy)
