@@ -20,10 +20,12 @@ from zeropoint.ops.elementwise import (
 )
 from zeropoint.ops.exact import FixedPoint
 from zeropoint.ops.functions import ON_INTEGERS
+from zeropoint.ops.logic import Logic
 from zeropoint.quant import DType, Spec, code_range
 
 from .exact import FixedPointStage
 from .integers import CastStage, IntegerStage
+from .logic import TruthStage, logic_stage
 from .pair_sum import Fit, PairSumStage, find_fit
 from .reals import DequantizeStage, FormulaStage, QuantizeStage
 from .scaled import RequantizeStage, ScaledStage
@@ -93,9 +95,9 @@ def has_stage(node: Node) -> bool:
     """Whether `make_stage` can express the node."""
     op, out, inputs = node.op, node.output.spec, [tensor.spec for tensor in node.inputs]
     types = {spec.dtype for spec in (*inputs, out)}
-    if any(dtype.kind not in "iuf" for dtype in types) or {f16, f64} <= types:
+    if any(dtype.kind not in "biuf" for dtype in types) or {f16, f64} <= types:
         return False
-    if isinstance(op, Clamp | Lookup | Cast | Dequantize | FixedPoint):
+    if isinstance(op, Clamp | Lookup | Cast | Logic | Dequantize | FixedPoint):
         return True
     if out.quant is not None and out.dtype.itemsize > 4:
         return False
@@ -123,7 +125,9 @@ def make_stage(node: Node, arguments: Arguments) -> Stage:
     if isinstance(op, FixedPoint):
         return FixedPointStage.of(node, arguments)
     if isinstance(op, Cast):
-        return CastStage(out.dtype)
+        return TruthStage() if out.dtype == bool else CastStage(out.dtype)
+    if isinstance(op, Logic):
+        return logic_stage(op)
     if isinstance(op, Dequantize):
         return DequantizeStage()
     if isinstance(op, Quantize):
