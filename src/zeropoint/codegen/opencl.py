@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from zeropoint.lang import Operand, Pointer, Value, Variable, boolean, f16, f32, i32, u8, u16, u32
 from zeropoint.lang.builder import COMPARISONS
-from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction
+from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction, is_byte_dot
 from zeropoint.lang.types import DType, unsigned
 from zeropoint.target.gpu import GpuTarget
 
@@ -218,9 +218,7 @@ class OpenClBuilder(GpuBuilder):
         return self.each(i32, "convert_int_rte({})", value)
 
     def dot(self, total: Value, a: Value, b: Value) -> Value:
-        if (total.dtype, a.dtype.itemsize, b.dtype.itemsize) != (i32, 1, 1) or (
-            a.lanes % (4 * total.lanes)
-        ):
+        if not is_byte_dot(total, a, b):
             return super().dot(total, a, b)
         depth, template = (
             a.lanes // total.lanes // 4,

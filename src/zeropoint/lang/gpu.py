@@ -15,7 +15,7 @@ from zeropoint.target.gpu import GpuTarget
 
 from .builder import Builder
 from .kernel import bind
-from .types import DType, u8, u32
+from .types import DType, i32, u8, u32
 from .values import Operand, Pointer, Size, Value
 
 #: The bytes of the widest access.
@@ -214,6 +214,12 @@ class GpuBuilder(Builder):
                 post(merge(posted_by(thread), posted_by(thread + parts * spacing)))
             self.barrier()
         return posted_by(thread - part * spacing)
+
+
+def is_byte_dot(total: Value, a: Value, b: Value) -> bool:
+    """Whether `dot` of these operands is made of 4-way products of bytes."""
+    sizes = a.dtype.itemsize, b.dtype.itemsize
+    return total.dtype == i32 and sizes == (1, 1) and a.lanes % (4 * total.lanes) == 0
 
 
 def both(*conditions: Value | bool) -> Value | bool:

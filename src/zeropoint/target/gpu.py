@@ -1,6 +1,9 @@
 """What kernels and code generators may know about a GPU."""
 
 from dataclasses import dataclass
+from typing import ClassVar
+
+from .targets import Dot
 
 
 @dataclass(frozen=True)
@@ -17,3 +20,11 @@ class GpuTarget:
     exact_division: bool = True
     #: Whether its float32 arithmetic keeps subnormal numbers.
     subnormals: bool = True
+
+    #: The fastest dot product.
+    dot: ClassVar[Dot] = Dot.of(4, "uint8", "int8", "int32")
+
+    @property
+    def fma(self) -> bool:
+        """Whether a fused multiply-add is known to be one instruction."""
+        return self.capability > 0

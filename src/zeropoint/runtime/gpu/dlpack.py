@@ -59,6 +59,7 @@ class Imported:
     address: int
     shape: Shape
     dtype: DType
+    nbytes: int
     contiguous: bool
     #: Wrapped, so that no traceback or debugger prints its elements.
     keeps: object
@@ -70,5 +71,5 @@ def import_array(source: Any) -> Imported:
     offer: Any = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (CPU, 0))
     posing: Array = np.from_dlpack(offer)
     return Imported(
-        posing.ctypes.data, posing.shape, posing.dtype, posing.flags.c_contiguous, lambda: posing
+        posing.ctypes.data, posing.shape, posing.dtype, posing.nbytes, posing.flags.c_contiguous, lambda: posing
     )

@@ -1,0 +1,193 @@
+"""Depthwise convolution of bytes, by 4-way dot products down the columns of the window.
+
+Neighbouring threads load neighbouring words of a pixel. Four such words from four rows are
+transposed, which gives each channel one word of its own. That word then serves every result of
+the thread's tile whose window it meets, with zero weights for the rows that do not belong.
+"""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from zeropoint.arith.rescale import Rescaler
+from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.site import Site
+from zeropoint.lang import Pointer, Size, Value, ceil_div, u32
+from zeropoint.lang.gpu import GpuBuilder, GpuKernel, both
+from zeropoint.ops.conv import Conv
+from zeropoint.ops.window import Pair
+from zeropoint.quant import Array
+
+from .conv import byte_filters, multiplies_bytes, padding_word
+from .indexing import Grid, within
+from .launch import Launch
+from .window import Axis, axes_of
+
+#: The window is unrolled, so it must not be larger than this.
+_MOST_TAPS = 81
+
+
+def _quads(rows: Axis, height: int) -> list[list[int]]:
+    """The input rows of a tile, four at a time."""
+    reach = rows.reach(height)
+    return [reach[i : i + 4] for i in range(0, len(reach), 4)]
+
+
+def _meetings(rows: Axis, height: int) -> list[tuple[int, int]]:
+    """Each result row of a tile with each quad that its window meets."""
+    return [
+        (row, i)
+        for row, (i, quad) in product(range(height), enumerate(_quads(rows, height)))
+        if set(quad) & set(rows.positions(row))
+    ]
+
+
+def _transpose(k: GpuBuilder, rows: list[Value]) -> Value:
+    """Up to four rows of channels as [channel][row]. Missing rows hold anything."""
+    lanes = rows[0].lanes
+    a, b, c, d = (rows + rows[-1:] * 3)[:4]
+    if lanes % 4:
+        return k.concat([a, b, c, d]).shuffle(i % 4 * lanes + i // 4 for i in range(4 * lanes))
+    words = []
+    for start, half in product(range(0, lanes, 4), (0, 2)):
+        zipped = [half, half + 4, half + 1, half + 5]
+        upper = k.permute(a[start : start + 4], b[start : start + 4], zipped)
+        if len(rows) < 4:
+            lower, picks = c[start : start + 4], [[0, 1, half + 4, 0], [2, 3, half + 5, 0]]
+        else:
+            lower = k.permute(c[start : start + 4], d[start : start + 4], zipped)
+            picks = [[0, 1, 4, 5], [2, 3, 6, 7]]
+        words += [k.permute(upper, lower, pick) for pick in picks]
+    return k.concat(words)
+
+
+@dataclass(frozen=True)
+class Depthwise(GpuKernel):
+    x: Pointer
+    #: The code of real zero in each byte of a word.
+    fill: Value | int
+    #: [image, tile row, tile column, vector of channels]
+    tiles: Grid
+    axes: tuple[Axis, Axis]
+    tile: Pair
+    channels: int
+    lanes: int
+    #: [meeting][window column][plane][channel][row of the quad]. The planes add up to a weight.
+    weights: Pointer
+    planes: int
+    bias: Pointer
+    factors: tuple[Pointer, ...]
+    rescaler: Rescaler
+    y: Epilogue
+
+    def emit(self, k: GpuBuilder) -> None:
+        (rows, columns), (height, width) = self.axes, self.tile
+        with self.tiles.item(k) as (image, tile_row, tile_column, vector):
+            top, left, channel = tile_row * height, tile_column * width, vector * self.lanes
+            factors = [factor.load(channel, self.lanes) for factor in self.factors]
+            sums = self._sums(k, image, rows.start(top), columns.start(left), channel)
+            corner = ((image * rows.outputs + top) * columns.outputs + left) * self.channels
+            pieces = []
+            for i, j in sums:
+                live = both(_exists(top + i, rows, height), _exists(left + j, columns, width))
+                offset = corner + channel + (i * columns.outputs + j) * self.channels
+                pieces.append(Piece(offset, self.lanes, None if live is True else k.select(live, self.lanes, 0)))
+            results = [self.rescaler(k, total, factors) for total in sums.values()]
+            self.y.store(k, k.concat(results), *pieces)
+
+    def _sums(
+        self, k: GpuBuilder, image: Value, top: Value, left: Value, channel: Value
+    ) -> dict[Pair, Value]:
+        (rows, columns), (height, width), lanes = self.axes, self.tile, self.lanes
+        x = self.x + (((image * rows.inputs + top) * columns.inputs + left) * self.channels + channel)
+        fill = k.value(self.fill, u32).repeat(ceil_div(lanes, 4)).view(x.dtype)[:lanes]
+        across = {j: within(left + j, columns.inputs) for j in columns.reach(width)}
+        down = {i: within(top + i, rows.inputs) for i in rows.reach(height)}
+        loaded = {
+            (i, j): k.load_if(down[i] & across[j], x + (i * columns.inputs + j) * self.channels, fill)
+            for i, j in product(down, across)
+        }
+        quads = [
+            {j: _transpose(k, [loaded[i, j] for i in quad]) for j in across}
+            for quad in _quads(rows, height)
+        ]
+        sums = dict.fromkeys(product(range(height), range(width)), self.bias.load(channel, lanes))
+        mine = self.weights + channel * 4
+        layout = product(_meetings(rows, height), range(columns.taps), range(self.planes))
+        for index, ((row, quad), tap, _) in enumerate(layout):
+            weights = mine.load(index * self.channels * 4, lanes * 4)
+            for column in range(width):
+                codes = quads[quad][columns.positions(column)[tap]]
+                sums[row, column] = k.dot(sums[row, column], codes, weights)
+        return sums
+
+
+def _exists(position: Value, axis: Axis, tile: int) -> Value | bool:
+    outputs: Size = axis.outputs
+    return True if isinstance(outputs, int) and outputs % tile == 0 else position < outputs
+
+
+def _planes(centred: Array, least: int) -> list[Array]:
+    """int8 arrays that add up to the weights, which need nine bits if they have a zero point."""
+    planes: list[Array] = []
+    while len(planes) < least or centred.any():
+        planes.append(np.clip(centred, -128, 127).astype(np.int8))
+        centred = centred - planes[-1]
+    return planes
+
+
+def choose_tile(site: Site[Conv]) -> tuple[int, int, int]:
+    """Height, width and channels of a thread's results: as many as leave every core busy."""
+    lanes = math.gcd(site.output.shape[3], 4)
+    large = math.prod(site.inputs[1].shape[1:3]) > 25 or site.op.dilation != (1, 1)
+    choices = [(1, 1)] if large else [(2, 4) if site.op.stride == (1, 1) else (1, 4), (1, 2), (1, 1)]
+    threads = site.output.spec.size // lanes if site.specialised else math.inf
+    fitting = (t for t in choices if threads >= math.prod(t) * 256 * site.target.cores)
+    return *next(fitting, (1, 1)), lanes
+
+
+def _is_depthwise(site: Site[Conv]) -> bool:
+    filters, height, width, depth = site.inputs[1].shape
+    simple = depth == 1 and filters == site.op.groups and height * width <= _MOST_TAPS
+    return simple and multiplies_bytes(site)
+
+
+@candidate(Conv, when=_is_depthwise, fuses=in_epilogue)
+def depthwise_dot4(site: Site[Conv]) -> Launch:
+    """One filter per channel, as 4-way dot products on packed loads."""
+    weights, (batch, out_height, out_width, channels) = site.inputs[1], site.output.shape
+    axes, (height, width, lanes) = axes_of(site, (weights.shape[1], weights.shape[2])), choose_tile(site)
+    filters = byte_filters(site)
+    symmetric = not filters.operand()[1].any()
+    planes = np.array(_planes(filters.centred()[..., 0], 1 if site.specialised or symmetric else 3))
+
+    quads, meetings = _quads(axes[0], height), _meetings(axes[0], height)
+    packed = np.zeros((len(meetings), weights.shape[2], len(planes), channels, 4), np.int8)
+    for index, (row, quad) in enumerate(meetings):
+        for tap, position in enumerate(axes[0].positions(row)):
+            if position in quads[quad]:
+                packed[index, ..., quads[quad].index(position)] = planes[:, :, tap].transpose(2, 0, 1)
+
+    tiles = batch, ceil_div(out_height, height), ceil_div(out_width, width), channels // lanes
+    kernel = Depthwise(
+        site.read(site.inputs[0]),
+        padding_word(site, filters),
+        Grid.of(site, tiles),
+        axes,
+        (height, width),
+        channels,
+        lanes,
+        site.constant(packed),
+        len(planes),
+        site.constant(filters.bias),
+        tuple(map(site.constant, filters.factors.arrays)),
+        filters.factors.rescaler,
+        Epilogue.of(site),
+    )
+    return Launch.over(site, kernel, math.prod(tiles))
+
+
+CANDIDATES = (depthwise_dot4,)
