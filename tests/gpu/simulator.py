@@ -74,8 +74,9 @@ class Simulator(GpuBuilder):
             return self.known(np.asarray(values).astype(dtype).reshape(1, -1))
 
     def operate(self, op, a, b):
-        assert a.dtype != np.float64, "OpenCL has no float64"
-        return self.compute(boolean if op in COMPARISONS else a.dtype, a.lanes, OPERATIONS[op], a, b)
+        return self.compute(
+            boolean if op in COMPARISONS else a.dtype, a.lanes, OPERATIONS[op], a, b
+        )
 
     def choose(self, condition, a, b):
         return self.compute(a.dtype, a.lanes, np.where, condition, a, b)
@@ -96,7 +97,9 @@ class Simulator(GpuBuilder):
             return np.hstack([np.broadcast_to(a, (rows, a.shape[1])) for a in arrays])
 
         lanes = sum(value.lanes for value in values)
-        return values[0] if len(values) == 1 else self.compute(values[0].dtype, lanes, join, *values)
+        return (
+            values[0] if len(values) == 1 else self.compute(values[0].dtype, lanes, join, *values)
+        )
 
     def math(self, function, *values):
         values = self._match(*values)

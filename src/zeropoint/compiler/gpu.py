@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from zeropoint.ir import Graph, Node, Tensor
+from zeropoint.ir import Graph, Node, Tensor, constant
 from zeropoint.kernels.candidate import Candidate
 from zeropoint.kernels.gpu.launch import Launch
 from zeropoint.kernels.gpu.table import CANDIDATES
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Value, flatten, i32, i64, u8
+from zeropoint.lang import Pointer, Value, flatten, i32, i64, u8, unsigned
 from zeropoint.lang.gpu import WIDEST, GpuFunction
 from zeropoint.passes.pipeline import optimise
 from zeropoint.quant import Spec
@@ -68,7 +69,16 @@ class GpuProgram:
 class GpuSite(Site[Any]):
     def read(self, tensor: Tensor, margin: int = 0) -> Pointer:
         """No tensor is padded: a GPU masks a load at no cost."""
-        return Pointer(None, tensor, tensor.dtype, constant=tensor.data is not None)
+        return replace(self.write(tensor), constant=tensor.data is not None)
+
+    def write(self, tensor: Tensor) -> Pointer:
+        """Truth values and complex numbers move as their bits."""
+        plain = tensor.dtype.kind in "iuf"
+        return Pointer(None, tensor, tensor.dtype if plain else unsigned(tensor.dtype))
+
+    def constant(self, array: ArrayLike) -> Pointer:
+        contents = np.asarray(array)
+        return replace(self.read(constant(contents)), handle=contents)
 
 
 def compile_for_gpu(

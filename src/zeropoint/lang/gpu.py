@@ -187,14 +187,14 @@ class GpuBuilder(Builder):
         self,
         merge: Callable[[list[Value], list[Value]], list[Value]],
         values: list[Value],
-        parts: int,
-        spacing: int = 1,
+        parts: Size,
+        spacing: Size = 1,
     ) -> list[Value]:
         """Merge the values of `parts` threads, `spacing` apart, and give all of them the result.
 
         `parts` is a power of two, and `parts * spacing` divides the group. No thread may skip it.
         """
-        if parts == 1:
+        if isinstance(parts, int) and parts == 1:
             return values
         thread = self.thread()
         part = thread // spacing % parts
@@ -209,10 +209,12 @@ class GpuBuilder(Builder):
 
         post(values)
         self.barrier()
-        while parts := parts // 2:
-            with self.when(part < parts):
-                post(merge(posted_by(thread), posted_by(thread + parts * spacing)))
+        half = self.var(self.value(parts, self.index) >> 1)
+        with self.loop_while(lambda: half.get() > 0):
+            with self.when(part < half.get()):
+                post(merge(posted_by(thread), posted_by(thread + half.get() * spacing)))
             self.barrier()
+            half.set(half.get() >> 1)
         return posted_by(thread - part * spacing)
 
 

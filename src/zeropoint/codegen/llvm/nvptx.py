@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from llvmlite import binding, ir
 
 from zeropoint.lang import Operand, Pointer, Value, f32, flatten, i32, u8, u32
@@ -41,7 +42,9 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
         places = ", ".join(f"${i}" for i in range(len(operands) + 1))
         signature = ir.FunctionType(_WORD, [_WORD] * len(operands))
         handles = [operand.handle for operand in operands]
-        call = self.ir.asm(signature, f"{text} {places};", "=r" + ",r" * len(operands), handles, False)
+        call = self.ir.asm(
+            signature, f"{text} {places};", "=r" + ",r" * len(operands), handles, False
+        )
         return Value(self, call, i32)
 
     def await_earlier_kernels(self) -> None:
@@ -103,9 +106,30 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
             a.dtype
         )
 
+    def operate(self, op: str, a: Value, b: Value) -> Value:
+        if op not in ("min", "max") or a.dtype.itemsize != 1 or a.lanes % 4:
+            return super().operate(op, a, b)
+        # The high byte decides a 16-bit comparison, and those come two to an instruction.
+        halves, words = np.dtype(f"{a.dtype.kind}2"), []
+        for x, y in zip(a.view(u32).split(1), b.view(u32).split(1), strict=True):
+            even, odd = (
+                self.binary(op, (x << shift).view(halves), (y << shift).view(halves))
+                for shift in (8, 0)
+            )
+            words.append(self.permute(even.view(u32), odd.view(u32), [1, 5, 3, 7]))
+        return self.concat(words).view(a.dtype)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        if dtype == f32 and value.dtype.kind in "iu" and value.dtype.itemsize == 1:
+            # Conversions from narrow integers take the slow unit; this costs one addition.
+            return (value.cast(i32) + 0x4B400000).view(f32) - 1.5 * 2**23
+        return super().cast(value, dtype)
+
     def clamp(self, value: Value, lowest: Operand, highest: Operand) -> Value:
         # Against bounds that are neither zero nor NaN, IEEE's minimum and maximum are ours.
-        if value.dtype == f32 and all(isinstance(b, float) and abs(b) > 0 for b in (lowest, highest)):
+        if value.dtype == f32 and all(
+            isinstance(b, float) and abs(b) > 0 for b in (lowest, highest)
+        ):
             for name, bound in (("llvm.maxnum", lowest), ("llvm.minnum", highest)):
                 value = self.overloaded(name, *self._match(value, bound))
             return value
@@ -185,5 +209,7 @@ def compile_to_ptx(function: GpuFunction, target: GpuTarget) -> str:
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
-    passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
+    passes.run(
+        parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options())
+    )
     return str(machine.emit_assembly(parsed))

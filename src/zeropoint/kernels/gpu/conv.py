@@ -62,7 +62,9 @@ class Engine(ABC):
     def weights(self, k: GpuBuilder, block: Pointer, lane: Value) -> Value: ...
 
     @abstractmethod
-    def multiply(self, k: GpuBuilder, total: Value, pixels: list[Value], weights: Value) -> Value: ...
+    def multiply(
+        self, k: GpuBuilder, total: Value, pixels: list[Value], weights: Value
+    ) -> Value: ...
 
 
 class Tiles(Engine):
@@ -337,7 +339,9 @@ def plan(site: Site[Conv], kind: type[Tiles | Dots]) -> Launch:
     padded = round_up(filters, tiling.filters)
 
     def per_filter(values: Array) -> Pointer:
-        return site.constant(np.pad(values.reshape(groups, filters), ((0, 0), (0, padded - filters))))
+        return site.constant(
+            np.pad(values.reshape(groups, filters), ((0, 0), (0, padded - filters)))
+        )
 
     prepared = byte_filters(site)
     weights, remainders = prepared.operand()
@@ -373,17 +377,25 @@ def plan(site: Site[Conv], kind: type[Tiles | Dots]) -> Launch:
     )
     bands, panels = ceil_div(math.prod(shape), tiling.pixels), groups * padded // tiling.filters
     slots = tiling.warps // tiling.parts
-    launched = ceil_div(bands * panels, slots) if tiling.share_pixels else ceil_div(bands, slots) * panels
+    launched = (
+        ceil_div(bands * panels, slots) if tiling.share_pixels else ceil_div(bands, slots) * panels
+    )
     return Launch(kernel, launched, tiling.warps * WARP)
 
 
-@candidate(Conv, when=lambda site: site.target.tensor_cores and multiplies_bytes(site), fuses=in_epilogue)
+@candidate(
+    Conv, when=lambda site: site.target.tensor_cores and multiplies_bytes(site), fuses=in_epilogue
+)
 def conv_tensor_cores(site: Site[Conv]) -> Launch:
     """Byte products on the tensor cores."""
     return plan(site, Tiles)
 
 
-@candidate(Conv, when=lambda site: site.target.threads >= WARP and multiplies_bytes(site), fuses=in_epilogue)
+@candidate(
+    Conv,
+    when=lambda site: site.target.threads >= WARP and multiplies_bytes(site),
+    fuses=in_epilogue,
+)
 def conv_dot4(site: Site[Conv]) -> Launch:
     """Byte products as 4-way dot products."""
     return plan(site, Dots)

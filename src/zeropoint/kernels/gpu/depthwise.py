@@ -94,7 +94,11 @@ class Depthwise(GpuKernel):
             for i, j in sums:
                 live = both(_exists(top + i, rows, height), _exists(left + j, columns, width))
                 offset = corner + channel + (i * columns.outputs + j) * self.channels
-                pieces.append(Piece(offset, self.lanes, None if live is True else k.select(live, self.lanes, 0)))
+                pieces.append(
+                    Piece(
+                        offset, self.lanes, None if live is True else k.select(live, self.lanes, 0)
+                    )
+                )
             results = [self.rescaler(k, total, factors) for total in sums.values()]
             self.y.store(k, k.concat(results), *pieces)
 
@@ -102,12 +106,16 @@ class Depthwise(GpuKernel):
         self, k: GpuBuilder, image: Value, top: Value, left: Value, channel: Value
     ) -> dict[Pair, Value]:
         (rows, columns), (height, width), lanes = self.axes, self.tile, self.lanes
-        x = self.x + (((image * rows.inputs + top) * columns.inputs + left) * self.channels + channel)
+        x = self.x + (
+            ((image * rows.inputs + top) * columns.inputs + left) * self.channels + channel
+        )
         fill = k.value(self.fill, u32).repeat(ceil_div(lanes, 4)).view(x.dtype)[:lanes]
         across = {j: within(left + j, columns.inputs) for j in columns.reach(width)}
         down = {i: within(top + i, rows.inputs) for i in rows.reach(height)}
         loaded = {
-            (i, j): k.load_if(down[i] & across[j], x + (i * columns.inputs + j) * self.channels, fill)
+            (i, j): k.load_if(
+                down[i] & across[j], x + (i * columns.inputs + j) * self.channels, fill
+            )
             for i, j in product(down, across)
         }
         quads = [
@@ -143,7 +151,9 @@ def choose_tile(site: Site[Conv]) -> tuple[int, int, int]:
     """Height, width and channels of a thread's results: as many as leave every core busy."""
     lanes = math.gcd(site.output.shape[3], 4)
     large = math.prod(site.inputs[1].shape[1:3]) > 25 or site.op.dilation != (1, 1)
-    choices = [(1, 1)] if large else [(2, 4) if site.op.stride == (1, 1) else (1, 4), (1, 2), (1, 1)]
+    choices = (
+        [(1, 1)] if large else [(2, 4) if site.op.stride == (1, 1) else (1, 4), (1, 2), (1, 1)]
+    )
     threads = site.output.spec.size // lanes if site.specialised else math.inf
     fitting = (t for t in choices if threads >= math.prod(t) * 256 * site.target.cores)
     return *next(fitting, (1, 1)), lanes
@@ -159,7 +169,10 @@ def _is_depthwise(site: Site[Conv]) -> bool:
 def depthwise_dot4(site: Site[Conv]) -> Launch:
     """One filter per channel, as 4-way dot products on packed loads."""
     weights, (batch, out_height, out_width, channels) = site.inputs[1], site.output.shape
-    axes, (height, width, lanes) = axes_of(site, (weights.shape[1], weights.shape[2])), choose_tile(site)
+    axes, (height, width, lanes) = (
+        axes_of(site, (weights.shape[1], weights.shape[2])),
+        choose_tile(site),
+    )
     filters = byte_filters(site)
     symmetric = not filters.operand()[1].any()
     planes = np.array(_planes(filters.centred()[..., 0], 1 if site.specialised or symmetric else 3))
@@ -169,7 +182,9 @@ def depthwise_dot4(site: Site[Conv]) -> Launch:
     for index, (row, quad) in enumerate(meetings):
         for tap, position in enumerate(axes[0].positions(row)):
             if position in quads[quad]:
-                packed[index, ..., quads[quad].index(position)] = planes[:, :, tap].transpose(2, 0, 1)
+                packed[index, ..., quads[quad].index(position)] = planes[:, :, tap].transpose(
+                    2, 0, 1
+                )
 
     tiles = batch, ceil_div(out_height, height), ceil_div(out_width, width), channels // lanes
     kernel = Depthwise(

@@ -6,6 +6,8 @@ from zeropoint.ir import Node, Op
 from zeropoint.kernels.candidate import Candidate, candidate
 from zeropoint.kernels.site import Site
 
+from . import conv, depthwise, direct, elementwise, movement, pool, reduce, resize
+
 
 @candidate(Op)
 def host(site: Site[Op]) -> Node:
@@ -13,4 +15,14 @@ def host(site: Site[Op]) -> Node:
     return site.node
 
 
-CANDIDATES: tuple[Candidate[Any], ...] = (host,)
+CANDIDATES: tuple[Candidate[Any], ...] = (
+    *depthwise.CANDIDATES,
+    *conv.CANDIDATES,
+    *direct.CANDIDATES,
+    *pool.CANDIDATES,
+    *reduce.CANDIDATES,
+    *resize.CANDIDATES,
+    *elementwise.CANDIDATES,
+    *movement.CANDIDATES,
+    host,
+)

@@ -120,6 +120,7 @@ class CudaDevice(Device):
             cores=self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
             capability=capability,
             tensor_cores=capability >= 80,
+            float64=True,
         )
         self._pool: Any = None
         self._loaded: weakref.WeakValueDictionary[str, _Kernel] = weakref.WeakValueDictionary()
@@ -258,7 +259,9 @@ class _Call:
                 for argument in dispatch.arguments
             )
         )
-        self._table = ctypes.addressof(self._words) + 8 * np.arange(len(self._words), dtype=np.uint64)
+        self._table = ctypes.addressof(self._words) + 8 * np.arange(
+            len(self._words), dtype=np.uint64
+        )
         self._arguments = self._table.ctypes.data
         self._config, self._node = cu.CUlaunchConfig(), cu.CUDA_KERNEL_NODE_PARAMS()
         for shape in (self._config, self._node):

@@ -71,5 +71,10 @@ def import_array(source: Any) -> Imported:
     offer: Any = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=lambda: (CPU, 0))
     posing: Array = np.from_dlpack(offer)
     return Imported(
-        posing.ctypes.data, posing.shape, posing.dtype, posing.nbytes, posing.flags.c_contiguous, lambda: posing
+        posing.ctypes.data,
+        posing.shape,
+        posing.dtype,
+        posing.nbytes,
+        posing.flags.c_contiguous,
+        lambda: posing,
     )

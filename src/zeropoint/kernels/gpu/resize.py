@@ -1,0 +1,244 @@
+"""Resizing. Positions and weights come from tables, so no ratio is part of the code."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from zeropoint.arith.rescale import Encoder
+from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, Source, in_epilogue
+from zeropoint.kernels.site import Site
+from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8, u32
+from zeropoint.lang.gpu import GpuBuilder, GpuKernel
+from zeropoint.ops.reduce import same_encoding
+from zeropoint.ops.resize import Interpolation, Resize
+from zeropoint.ops.sampling import Taps
+
+from .elementwise import map_launch
+from .folds import Recoding, Scaling
+from .indexing import Extent, Grid, vector_lanes
+from .launch import Launch
+from .movement import Remapped
+
+
+@dataclass(frozen=True)
+class Recoded(Source):
+    x: Source
+    recoding: Recoding
+
+    def load(self, piece: Piece) -> Value:
+        x = self.x.load(piece)
+        return self.recoding(x.k, x)
+
+
+@candidate(Resize, when=lambda site: site.op.picks(site.inputs[0].spec), fuses=in_epilogue)
+def resize_nearest(site: Site[Resize]) -> Launch:
+    """Each result is a copy of one code, requantized only if the quantization changes."""
+    rows, columns = (site.op.taps(site.inputs[0].spec, axis).indices[:, 0] for axis in (0, 1))
+    picked, recoding = Remapped.of(site, [None, rows, columns], None), Recoding.of(site)
+    return map_launch(site, Recoded(picked, recoding) if recoding else picked, max(picked.unit, 4))
+
+
+@dataclass(frozen=True)
+class Table:
+    """One axis's taps, as [output][tap]."""
+
+    indices: Pointer
+    weights: Pointer
+    taps: Size
+
+    @classmethod
+    def of(cls, site: Site[Resize], taps: Taps) -> "Table":
+        indices, count = taps.indices, taps.indices.shape[1]
+        if count == 2 and site.inputs[0].dtype.kind != "f":
+            # A weightless second tap may be anywhere. The next row is the one needed soonest.
+            ahead = np.minimum(indices[:, 0] + 1, indices.max())
+            indices = np.stack(
+                [indices[:, 0], np.where(taps.weights[:, 1], indices[:, 1], ahead)], 1
+            )
+        arrays = indices.astype(site.index), taps.weights.astype(np.float32)
+        return cls(*map(site.constant, arrays), 2 if count == 2 else site.size(count))
+
+    @property
+    def paired(self) -> bool:
+        return isinstance(self.taps, int) and self.taps == 2
+
+    def pair(self, output: Value) -> tuple[list[Value], list[Value]]:
+        """The indices and the weights of an output's two taps."""
+        return self.indices.load(output * 2, 2).split(1), self.weights.load(output * 2, 2).split(1)
+
+    def mix(self, k: GpuBuilder, output: Value, lanes: int, at: Callable[[Value], Value]) -> Value:
+        """Σ weight · at(index), tap by tap. Adding to -0 changes nothing, not even a zero's sign."""
+        total = k.var(k.value(-0.0, f32, lanes))
+        with k.loop(output * self.taps, (output + 1) * self.taps) as tap:
+            total.set(total.get() + at(self.indices.load(tap)) * self.weights.load(tap))
+        return total.get()
+
+
+class Column(NamedTuple):
+    """Some of a thread's channels, all of one output column."""
+
+    output: Value
+    channel: Value
+
+
+@dataclass(frozen=True)
+class Interpolating(GpuKernel):
+    """A thread takes a vector of each output row in a band, from the top down."""
+
+    x: Pointer
+    #: The input's height and width, and the result's height.
+    sizes: tuple[Size, Size, Size]
+    channels: int
+    #: [image, band, vector of the row]
+    bands: Grid
+    band: Size
+    lanes: int
+    rows: Table
+    columns: Table
+    centre: Value
+    #: Whether bytes meet whole weights below 256, so that no sum rounds and any order will do.
+    exact: bool
+    border: tuple[Pointer, ...]
+    scaling: Scaling
+    y: Epilogue
+
+    def emit(self, k: GpuBuilder) -> None:
+        (height, width, outputs), unit = self.sizes, math.gcd(self.channels, self.lanes)
+        with self.bands.item(k) as (image, band, vector):
+            first = vector * self.lanes
+            columns = [
+                Column(*Extent(self.channels).split(first + i)) for i in range(0, self.lanes, unit)
+            ]
+            readers = [self._reader(k, column, unit) for column in columns]
+
+            def along(row: Value) -> Value:
+                line = self.x + (image * height + row) * width * self.channels
+                return k.concat([read(line) for read in readers])
+
+            down = (self._walker if self.rows.paired else self._mixer)(k, along)
+            with k.loop(band * self.band, k.min((band + 1) * self.band, outputs)) as row:
+                sums = down(row)
+                if self.border:
+                    a, b, c = self.border
+                    shares = k.concat([c.load(column.output).repeat(unit) for column in columns])
+                    sums += a.load(row) + b.load(row) * shares
+                offset = (image * outputs + row) * self.bands.inner[-1].size * self.lanes + first
+                self.y.store(k, self.scaling(k, sums), Piece(offset, self.lanes))
+
+    def _reader(self, k: GpuBuilder, column: Column, lanes: int) -> Callable[[Pointer], Value]:
+        """Gives the column's sums along any input row."""
+
+        def codes(line: Pointer, index: Value) -> Value:
+            return line.load(index * self.channels + column.channel, lanes)
+
+        def centred(line: Pointer, index: Value) -> Value:
+            return codes(line, index).cast(f32) - self.centre
+
+        if not self.columns.paired:
+            return lambda line: self.columns.mix(
+                k, column.output, lanes, lambda i: centred(line, i)
+            )
+        (left, right), (w0, w1) = self.columns.pair(column.output)
+        if not self.exact or lanes % 4:
+            return lambda line: centred(line, left) * w0 + centred(line, right) * w1
+        pair = w0.cast(u32) | w1.cast(u32) << 8
+        weights = k.concat([pair, pair << 16]).repeat(lanes).view(u8)
+        start = (-self.centre * (w0 + w1)).cast(i32).repeat(lanes)
+
+        def by_dots(line: Pointer) -> Value:
+            words = zip(codes(line, left).split(4), codes(line, right).split(4), strict=True)
+            zipped = [k.permute(a, b, [i, i + 4, i + 1, i + 5]) for a, b in words for i in (0, 2)]
+            twice = k.concat([word for word in zipped for _ in (0, 1)])
+            return k.dot(start, twice, weights).cast(f32)
+
+        return by_dots
+
+    def _mixer(self, k: GpuBuilder, along: Callable[[Value], Value]) -> Callable[[Value], Value]:
+        return lambda row: self.rows.mix(k, row, self.lanes, along)
+
+    def _walker(self, k: GpuBuilder, along: Callable[[Value], Value]) -> Callable[[Value], Value]:
+        """Keeps the sums of two input rows for as long as output rows lie between them."""
+        upper, lower = (k.var(k.value(0, f32, self.lanes)) for _ in (0, 1))
+        held = [k.var(k.value(-1, k.index)) for _ in (0, 1)]
+
+        def down(row: Value) -> Value:
+            (above, below), (w0, w1) = self.rows.pair(row)
+            with k.when(above.ne(held[0].get()) | below.ne(held[1].get())):
+                with k.when(above.eq(held[1].get())):
+                    upper.set(lower.get())
+                with k.when(above.ne(held[0].get()) & above.ne(held[1].get())):
+                    upper.set(along(above))
+                lower.set(along(below))
+                held[0].set(above)
+                held[1].set(below)
+            if self.exact and k.target.fma:
+                return k.math("fma", upper.get(), w0, lower.get() * w1)
+            return upper.get() * w0 + lower.get() * w1
+
+        return down
+
+
+def _is_exact(site: Site[Resize], mixing: Interpolation) -> bool:
+    weights = np.concatenate([taps.weights.ravel() for taps in (mixing.rows, mixing.columns)])
+    whole = np.array_equal(weights, np.rint(weights)) and weights.min() >= 0
+    small = mixing.columns.denominator < 256 and mixing.rows.denominator <= 256
+    return bool(site.inputs[0].dtype.itemsize == 1 and whole and small)
+
+
+def choose_band(site: Site[Resize], threads: int) -> int:
+    """Long bands share more input rows, short ones make more threads."""
+    return int(np.clip(threads // (2048 * site.target.cores), 1, 16))
+
+
+def _interpolate(site: Site[Resize]) -> Launch:
+    x, out = site.inputs[0].spec, site.output.spec
+    (batch, height, width, channels), mixing = out.shape, site.op.interpolation(out, x)
+    lanes = vector_lanes(channels, x.dtype)
+    lanes = max(lanes, math.gcd(width * channels, 4))
+    band = choose_band(site, out.size // lanes)
+    band = ceil_div(height, ceil_div(height, band))
+    bands = batch, ceil_div(height, band), width * channels // lanes
+    scaling = Scaling.of(site, mixing.rescaling)
+    if _keeps_codes(site) and mixing.border is None and site.op.mode != "cubic":
+        # A mean of codes is a code. The centre is the same for every quantization.
+        scaling = Scaling(scaling.multiplier, Encoder(out.dtype, mixing.centre, True), False)
+    kernel = Interpolating(
+        site.read(site.inputs[0]),
+        (site.size(x.shape[1]), site.size(x.shape[2]), site.size(height)),
+        channels,
+        Grid.of(site, bands),
+        site.size(band),
+        lanes,
+        Table.of(site, mixing.rows),
+        Table.of(site, mixing.columns),
+        site.scalar(mixing.centre, f32),
+        _is_exact(site, mixing),
+        () if mixing.border is None else tuple(map(site.constant, mixing.border_terms())),
+        scaling,
+        Epilogue.of(site),
+    )
+    return Launch.over(site, kernel, math.prod(bands))
+
+
+def _keeps_codes(site: Site[Resize]) -> bool:
+    x = site.inputs[0].spec
+    return x.dtype.kind != "f" and same_encoding(x, site.output.spec)
+
+
+@candidate(Resize, when=_keeps_codes, fuses=in_epilogue)
+def resize_codes(site: Site[Resize]) -> Launch:
+    """Equal quantization: the codes themselves are interpolated, with no dequantization."""
+    return _interpolate(site)
+
+
+@candidate(Resize, fuses=in_epilogue)
+def resize_rescaling(site: Site[Resize]) -> Launch:
+    """Centred values are interpolated, and rounded once to the result's scale."""
+    return _interpolate(site)
+
+
+CANDIDATES = (resize_nearest, resize_codes, resize_rescaling)
