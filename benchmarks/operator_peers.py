@@ -77,25 +77,28 @@ def _encoding(quant):
     return np.float32(quant.scale), np.uint8(quant.zero_point)
 
 
-def onnx(build, on="reals", channels_first=False):
+def encodings(problem):
+    """The scale and zero point of the first input, then of the result."""
+    return *_encoding(problem.inputs[0].quant), *_encoding(problem.quant)
+
+
+def onnx(build, on="reals"):
     """`build(writer, problem, *inputs)` between dequantizing and quantizing nodes.
 
-    ONNX Runtime turns that into its quantized operator where it has one, and removes the
-    transposes that `channels_first` puts around it. With `on="codes"` the graph is bare.
+    ONNX Runtime turns that into its quantized operator where it has one. With `on="codes"` the
+    graph is bare.
     """
 
     def prepare(problem):
         w = onnx_writer.Writer(opset=20)
         operands = [w.input(x.shape, np.uint8) for x in problem.inputs]
-        if channels_first:
-            operands = [w.Transpose(x, perm=[0, 3, 1, 2]) for x in operands]
         if on == "reals":
             pairs = zip(operands, problem.inputs, strict=True)
             operands = [w.DequantizeLinear(name, *_encoding(x.quant)) for name, x in pairs]
         y = build(w, problem, *operands)
         if on == "reals" and problem.quant:
             y = w.QuantizeLinear(y, *_encoding(problem.quant))
-        return _session(problem, w, w.Transpose(y, perm=[0, 2, 3, 1]) if channels_first else y)
+        return _session(problem, w, y)
 
     return "ONNX Runtime", prepare
 

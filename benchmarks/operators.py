@@ -19,6 +19,7 @@ import numpy as np
 from operator_peers import (
     Problem,
     cv2,
+    encodings,
     litert,
     onnx,
     opencv,
@@ -94,11 +95,16 @@ def weighted_sum(problem, a, b):
 
 
 def pool(kind, window, stride, layout="NHWC"):
-    node, nhwc = {"max": "MaxPool", "avg": "AveragePool"}[kind], layout == "NHWC"
-    name = f"{kind}_pool2d"
+    name, nhwc = f"{kind}_pool2d", layout == "NHWC"
     attributes = {"kernel_shape": [window] * 2, "strides": [stride] * 2}
+
+    def in_onnx(w, problem, x):
+        if kind == "max":
+            return (w.NhwcMaxPool if nhwc else w.MaxPool)(x, **attributes)
+        return w.QLinearAveragePool(x, *encodings(problem), channels_last=int(nhwc), **attributes)
+
     peers = [
-        onnx(lambda w, p, x: getattr(w, node)(x, **attributes), channels_first=nhwc),
+        onnx(in_onnx, "codes"),
         pytorch(lambda p, x: getattr(functional, name)(x, window, stride), channels_first=nhwc),
     ]
     if nhwc:
@@ -153,7 +159,9 @@ def resize(mode, factor, layout="NHWC"):
         "area": cv2.INTER_AREA,
     }[mode]
     peers = [opencv(in_opencv)] if nhwc else []
-    if mode != "area":
+    if mode == "area":
+        peers.append(pytorch(in_torch, "reals", nhwc))
+    else:
         peers += [
             onnx(in_onnx, "codes"),
             pytorch(in_torch, "codes", nhwc),
@@ -216,7 +224,9 @@ OPERATORS = [
         "MEAN",
         "ReduceMean",
         pytorch(lambda p, x: functional.adaptive_avg_pool2d(x, 1), channels_first=True),
-        onnx(lambda w, p, x: w.GlobalAveragePool(x), channels_first=True),
+        onnx(
+            lambda w, p, x: w.QLinearGlobalAveragePool(x, *encodings(p), channels_last=1), "codes"
+        ),
         in_rows(cv2.reduce, 0, cv2.REDUCE_AVG),
     ),
     reduction("sum", (3,), "SUM", "ReduceSum", pytorch(lambda p, x: x.sum(3), "reals"), quant=WIDE),
@@ -267,7 +277,7 @@ OPERATORS = [
     resize("bilinear", 0.47),
     resize("bilinear", 1.7, "NCHW"),
     resize("nearest", 2),
-    resize("area", 0.3),
+    resize("area", 0.25),
     Operator(
         "softmax over C",
         zp.softmax,

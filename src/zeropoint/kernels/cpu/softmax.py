@@ -233,7 +233,9 @@ def softmax_columns(site: Site[Softmax]) -> Launch:
     outer, length, inner = _sizes(site)
     lanes = lanes_for(site.size(inner), site.target.vector_bytes // site.inputs[0].dtype.itemsize)
     lanes = max(lanes, site.target.vector_bytes // 4)
-    kernel = DownColumns(_job(site, length * lanes), site.size(inner), lanes)
+    # Code for any size cannot count on the terms of so many lanes fitting.
+    job = _job(site, length * lanes if site.specialised else 0)
+    kernel = DownColumns(job, site.size(inner), lanes)
     return Launch(kernel, outer, _cycles(site), columns=ceil_div(inner, lanes), ordered=True)
 
 
