@@ -11,7 +11,6 @@ from . import (
     matmul,
     movement,
     pool,
-    recurrent,
     reduce,
     resize,
     softmax,
@@ -29,6 +28,5 @@ CANDIDATES: tuple[Candidate[Launch], ...] = (
     *softmax.CANDIDATES,
     *elementwise.CANDIDATES,
     *movement.CANDIDATES,
-    *recurrent.CANDIDATES,
     *detection.CANDIDATES,
 )

@@ -1,3 +1,0 @@
-"""Kernels of the recurrent family."""
-
-CANDIDATES = ()
