@@ -1,7 +1,10 @@
 """A .tflite file as a `Source`."""
 
+import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 
+from zeropoint.errors import Error
 from zeropoint.loaders.source import Network, Signature, Source, TensorInfo
 from zeropoint.quant import Array, Shape
 
@@ -19,6 +22,19 @@ class TfliteSource(Source):
         self.subgraph = file.subgraph(index)
         self.inputs = tuple(map(self._info, self.subgraph.inputs))
         self.outputs = tuple(map(self._info, self.subgraph.outputs))
+        # Converters do not know what shapes a custom operator gives, and declare scalars.
+        if not all(info.shape for info in self.outputs):
+            with contextlib.suppress(Error):
+                self.outputs = self._completed(self.outputs)
+
+    def _completed(self, outputs: tuple[TensorInfo, ...]) -> tuple[TensorInfo, ...]:
+        results = self.build(self.default_shapes).graph.outputs
+        free_batch = any(info.shape[:1] == (None,) for info in self.inputs)
+        shapes = [(None, *y.shape[1:]) if free_batch and y.shape else y.shape for y in results]
+        return tuple(
+            replace(info, shape=info.shape or shape)
+            for info, shape in zip(outputs, shapes, strict=False)
+        )
 
     def _info(self, index: int) -> TensorInfo:
         tensor = self.subgraph.tensors[index]
