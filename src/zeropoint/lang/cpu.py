@@ -75,10 +75,11 @@ class CpuBuilder(Builder):
         ]
 
     @abstractmethod
-    def pinned(self, index: Value) -> Value:
+    def pinned(self, index: Value, *, each_time: bool = False) -> Value:
         """The same number, as one register whose origin the optimiser cannot see.
 
         In a loop over many arrays it keeps one index, where LLVM would step a pointer for each.
+        With `each_time`, nothing that depends on it moves out of a loop.
         """
 
     @abstractmethod
@@ -105,8 +106,7 @@ class CpuBuilder(Builder):
         """Give the tile registers their (rows, bytes per row) until the kernel returns."""
         raise NotImplementedError
 
-    def load_tile(self, tile: int, pointer: Pointer, stride: Size, *, once: bool = False) -> None:
-        """`once` says that the data is not worth keeping in the first-level cache."""
+    def load_tile(self, tile: int, pointer: Pointer, stride: Size) -> None:
         raise NotImplementedError
 
     def store_tile(self, tile: int, pointer: Pointer, stride: Size) -> None:

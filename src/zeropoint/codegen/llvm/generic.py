@@ -39,9 +39,9 @@ class GenericBuilder(LlvmBuilder, CpuBuilder):
         result = self.concat([emit(*registers) for registers in zip(*parts, strict=True)])
         return result[: result.lanes * size // (count * register)]
 
-    def pinned(self, index: Value) -> Value:
+    def pinned(self, index: Value, *, each_time: bool = False) -> Value:
         # An empty instruction whose result is tied to its operand.
-        result = self.ir.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [index.handle], False)
+        result = self.ir.asm(ir.FunctionType(WORD, [WORD]), "", "=r,0", [index.handle], each_time)
         return Value(self, result, i64)
 
     def local(self, count: int, dtype: DType) -> Pointer:

@@ -335,9 +335,8 @@ class AmxBuilder(Avx512Builder):
         numbers = (self.constant(tile, i8).handle for tile in tiles)
         self.invoke(f"llvm.x86.{name}", VOID, *numbers, *rest)
 
-    def load_tile(self, tile: int, pointer: Pointer, stride: Size, *, once: bool = False) -> None:
-        name = "tileloaddt164" if once else "tileloadd64"
-        self._tile_op(name, [tile], pointer.handle, self.value(stride, i64).handle)
+    def load_tile(self, tile: int, pointer: Pointer, stride: Size) -> None:
+        self._tile_op("tileloadd64", [tile], pointer.handle, self.value(stride, i64).handle)
 
     def store_tile(self, tile: int, pointer: Pointer, stride: Size) -> None:
         self._tile_op("tilestored64", [tile], pointer.handle, self.value(stride, i64).handle)

@@ -3,30 +3,28 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, ceil_div, round_up
+from zeropoint.lang import ceil_div, round_up
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 from zeropoint.target import Dot
 
 from .conv_dot import DotEngine
-from .conv_engine import Engine
+from .conv_engine import FAR, NEAR, Convolution, Engine
 from .conv_filters import choose_dot, has_constant_filters, prepare_filters
 from .conv_input import Geometry, Input, Pixels, Windows
-from .conv_kernel import Convolution, Remainders
+from .conv_results import Panels, Remainders, Results
 from .conv_tiles import TileEngine
 from .epilogue import Epilogue, in_epilogue
 from .launch import Launch
 
-#: Bytes of activations and results that can share the first-level cache with a panel, and the
-#: second-level cache with everything else.
-_NEAR, _FAR = 16 << 10, 256 << 10
-#: The number of pixels in a row that code for any size is tuned to.
-_TYPICAL_ROW = 224
+#: The height and width that code for any size is tuned to.
+_TYPICAL_SIDE = 29
 #: Images with fewer pixels than this are not worth keeping apart.
 _SMALL_IMAGE = 8
 
@@ -69,96 +67,81 @@ def _merge_weights(weights: Array, stride: int, count: int) -> Array:
 
 def _cycles(site: Site[Conv], g: Geometry, engine: Engine) -> float:
     """An estimate for one image."""
-    pixels = (g.y[1] - 1) * Windows.windows_per_row(g, _together(site, engine)) + g.y[2]
     if not site.specialised:
-        pixels = _TYPICAL_ROW
-    panels = g.groups * ceil_div(g.y[3] // g.groups, engine.width)
-    vectors: float = engine.height * engine.width / site.target.vector_bytes
-    pieces = engine.height if panels > 1 else vectors
-    return ceil_div(pixels, engine.height) * panels * (engine.cycles + 6 * vectors + pieces)
+        size = (1, _TYPICAL_SIDE**2) if g.pointwise else (_TYPICAL_SIDE, _TYPICAL_SIDE)
+        g = g._replace(x=(1, *size, g.x[3]), y=(1, *size, g.y[3]))
+    return engine.cycles(g, Panels(g.groups, g.y[3] // g.groups, engine.width).total)
+
+
+def _choose(site: Site[Conv], mergeable: bool, engines: Engines) -> tuple[int, Geometry, Engine]:
+    """How many pixels to merge, the geometry that gives, and the engine."""
+    plain = _geometry(site)
+    mergeable &= site.specialised and plain.joined and plain.run <= 128
+    counts = [n for n in (1, 2, 4, 8) if n == 1 or (mergeable and plain.y[2] % n == 0)]
+    merged = {count: _merge_pixels(plain, count) for count in counts}
+    return min(
+        ((count, g, engine) for count, g in merged.items() for engine in engines(g.runs, g.run)),
+        key=lambda choice: _cycles(site, *choice[1:]),
+    )
+
+
+def _remainders(site: Site[Conv], g: Geometry, values: Array, rows: int, dot: Dot) -> Remainders:
+    """`values` are by panel, and `rows` the most that a band's matrix has."""
+    common, step = np.ptp(values) == 0, site.target.vector_bytes // 4 * dot.depth
+    ones = np.arange(round_up(g.run, step)) < g.run
+    return Remainders(
+        site.scratch(rows + site.target.vector_bytes, dot.total),
+        site.scalar(values.flat[0] if common else 1, dot.total),
+        None if common else site.constant(values.astype(dot.total)),
+        site.constant(ones.astype(dot.weight)),
+        g.runs,
+        len(ones) // step,
+    )
 
 
 def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
     filters = prepare_filters(site, dot)
     weights, remainders = filters.operand()
-    plain = _geometry(site)
-    mergeable = site.specialised and plain.joined and not remainders.any() and dot.total.kind != "f"
-    counts = [
-        n
-        for n in (1, 2, 4, 8)
-        if n == 1 or (mergeable and plain.y[2] % n == 0 and plain.run <= 128)
-    ]
-    merged = {count: _merge_pixels(plain, count) for count in counts}
-    count, engine = min(
-        ((count, engine) for count, g in merged.items() for engine in engines(g.runs, g.run)),
-        key=lambda choice: _cycles(site, merged[choice[0]], choice[1]),
+    count, g, engine = _choose(site, not remainders.any() and dot.total.kind != "f", engines)
+    panels = Panels(g.groups, g.y[3] // g.groups, engine.width)
+    weights = _merge_weights(weights, site.op.stride[1], count).reshape(-1, g.runs, g.run)
+    weight_bytes = panels.total * engine.panel_size * dot.weight.itemsize
+    near = weight_bytes <= 2 * NEAR
+    x, band = _input(site, g, engine, filters.padding, near)
+    factors = (panels.cut(np.tile(array, count)) for array in filters.factors.arrays)
+    results = Results(
+        panels,
+        filters.factors.rescaler,
+        tuple(map(site.constant, factors)),
+        _remainders(site, g, panels.cut(remainders), band, dot) if remainders.any() else None,
+        Epilogue.of(site),
     )
-    g = merged[count]
-    per_group = g.y[3] // g.groups
-
-    def per_filter(values: Array) -> Pointer:
-        padded = np.zeros((g.groups, round_up(per_group, engine.width)), values.dtype)
-        padded[:, :per_group] = np.tile(values, count).reshape(g.groups, per_group)
-        return site.constant(padded)
-
-    def pack(matrix: Array) -> Pointer:
-        return site.constant(engine.pack(matrix)).view(dot.weight)
-
-    panels = g.groups * ceil_div(per_group, engine.width)
-    weight_bytes = panels * engine.panel_size * dot.weight.itemsize
-    inside, together = _panels_inside(engine, weight_bytes), _together(site, engine)
-    x, band_pixels = _input(site, g, engine, filters.padding, inside)
-    blocks = ceil_div(band_pixels, engine.height)
-    extra = None
-    if remainders.any():
-        common = int(remainders[0]) if np.ptp(remainders) == 0 and remainders[0] < 128 else None
-        extra = Remainders(
-            pack(np.full((1, engine.width, g.runs, g.run), common or 1, dot.weight)),
-            site.constant(np.zeros(engine.width, dot.total)),
-            None if common else per_filter(remainders.astype(dot.total)),
-        )
-    weights = _merge_weights(weights, plain.stride[1], count)
-    buffers = 2 + (0 if extra is None else 2 if inside else blocks)
-    streams = isinstance(engine, TileEngine) and site.specialised and not inside
+    # While one panel meets all the band's blocks, the next one arrives.
+    step_bytes = engine.step * engine.width * dot.weight.itemsize
+    lookahead = ceil_div(step_bytes, ceil_div(band, engine.height))
     kernel = Convolution(
         x,
         engine,
-        pack(weights.reshape(g.groups, per_group, g.runs, g.run)),
-        per_filter(filters.bias),
-        filters.factors.rescaler,
-        tuple(map(per_filter, filters.factors.arrays)),
-        extra,
-        site.scratch(buffers * engine.height * engine.width, dot.total),
-        Epilogue.of(site),
-        g.groups,
+        site.constant(engine.pack(panels.cut(weights))).view(dot.weight),
+        site.constant(panels.cut(np.tile(filters.bias, count))),
+        results,
+        site.scratch(2 * engine.height * engine.width, dot.total),
         g.x[3] // g.groups,
-        per_group,
-        ceil_div(engine.step * engine.width, 64 * blocks) if streams else 0,
-        inside,
-        together,
-        ragged=together > 1 and not (site.specialised and g.y[2] % together == 0),
+        lookahead if site.specialised and not near and band > engine.height else 0,
+        near,
+        ragged=engine.height > 1 and (not site.specialised or engine.is_ragged(g)),
     )
     pixels = math.prod(g.y[:3])
-    cycles = _cycles(site, g, engine) * (g.y[0] if site.specialised else pixels / _TYPICAL_ROW)
     return Launch(
         kernel,
         pixels if g.pointwise else g.y[0] * g.y[1],
-        cycles,
-        grain=math.gcd(together, g.y[2]) if g.pointwise else 1,
+        _cycles(site, g, engine) * (g.y[0] if site.specialised else pixels / _TYPICAL_SIDE**2),
+        grain=engine.grain(g) if g.pointwise else 1,
         ordered=True,
-        columns=panels,
+        columns=panels.total,
         shared_by_rows=weight_bytes,
         shared_by_columns=site.inputs[0].spec.nbytes,
     )
-
-
-def _together(site: Site[Conv], engine: Engine) -> int:
-    together: int = max(site.target.vector_bytes // engine.width, 1)
-    return math.gcd(together, engine.height)
-
-
-def _panels_inside(engine: Engine, weight_bytes: int) -> bool:
-    return weight_bytes <= 2 * _NEAR
 
 
 def _input(
@@ -172,13 +155,13 @@ def _input(
     dtype, x = engine.dot.activation, site.inputs[0]
     copied = not g.pointwise or x in site.exposed or x.dtype != dtype
     pixel_bytes = g.x[3] * g.stride[0] * g.stride[1] * dtype.itemsize
-    pixels = _NEAR // pixel_bytes if near and copied else _FAR // (pixel_bytes + g.y[3])
+    pixels = NEAR // pixel_bytes if near and copied else FAR // (pixel_bytes + g.y[3])
     pixels = round_up(max(pixels, 8 * engine.height), engine.height)
     if g.pointwise:
         band = min(pixels, round_up(g.y[0] * g.y[2], engine.height))
         return Pixels.of(site, g.x[3], dtype, band, engine.height), band
     # Each band wastes part of a block, and copies some rows again.
-    pitch = Windows.windows_per_row(g, _together(site, engine))
+    pitch = Windows.windows_per_row(g, engine.together)
     rows = max(ceil_div(pixels, pitch), 2 * g.window[0] * g.dilation[0])
     rows = ceil_div(g.y[1], max(g.y[1] // rows, 1))
     return Windows.of(site, g, padding, dtype, pitch, rows, engine.height), rows * pitch
@@ -199,14 +182,16 @@ def _suits_tiles(site: Site[Conv]) -> bool:
 def conv_tiles(site: Site[Conv]) -> Launch:
     """Byte products on the matrix unit."""
     dot = replace(site.target.dot, activation=site.inputs[0].dtype)
-    return _plan(site, dot, lambda runs, run: TileEngine.choices(dot, runs, run))
+    return _plan(site, dot, partial(TileEngine.choices, dot))
 
 
 @candidate(Conv, when=has_constant_filters, fuses=in_epilogue)
 def conv_dot(site: Site[Conv]) -> Launch:
     """Dot products into a block of registers."""
     dot = choose_dot(site)
-    return _plan(site, dot, lambda runs, run: DotEngine.choices(site.target, dot, runs, run))
+    weights = site.inputs[1]
+    symmetric = site.specialised and weights.dtype == dot.weight and weights.values.min() > -128
+    return _plan(site, dot, partial(DotEngine.choices, site.target, dot, symmetric=symmetric))
 
 
 CANDIDATES = (conv_tiles, conv_dot)

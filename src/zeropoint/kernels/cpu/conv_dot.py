@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import ClassVar
 
-from zeropoint.lang import CpuBuilder, Pointer, Value, Variable, ceil_div, i16, i64
+from zeropoint.lang import CpuBuilder, Pointer, Span, Value, Variable, ceil_div, i16, i32, i64, u8
 from zeropoint.quant import Array
 from zeropoint.target import Dot, Target
 
-from .conv_engine import Engine, Work
-from .conv_input import Input
+from .conv_engine import NEAR, Convolution, Engine
+from .conv_input import Band, Block, Geometry, rows_per_block
+from .conv_results import add_neighbours
 
-#: Per cycle, about what the cores of every target manage.
-_PRODUCTS, _LOADS = 2, 1.6
+#: Per cycle, about what the cores of every target manage: products, loads, and bytes from the
+#: second-level cache.
+_PRODUCTS, _LOADS, _FAR_BYTES = 2, 1.6, 32
 #: The cycles until a sum can take its next product.
 _LATENCY = 4
+#: The registers of sums whose finishing a core can hold back while it starts on the next block.
+_WINDOW = 12
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class DotEngine(Engine):
         if (dot.depth, dot.weight.itemsize) == (2, 1):
             engine = PairedEngine if symmetric else WideningEngine
         yield from engine.blocks(target, dot, runs, run)
+        if dot.total == i32 and not target.dot_by_lane:
+            yield from SplitEngine.blocks(target, dot, runs, run)
 
     @classmethod
     def blocks(cls, target: Target, dot: Dot, runs: int, run: int) -> Iterator["DotEngine"]:
@@ -51,25 +58,40 @@ class DotEngine(Engine):
         lanes, steps = target.vector_bytes // dot.total.itemsize, ceil_div(run, dot.depth)
         # Out of a loop, LLVM would load all of a long round's weights first, and spill them.
         unroll = min(cls.longest_round if steps >= 8 else 2, lanes) if target.dot_by_lane else 1
-        for vectors in (4, 2, 1):
-            fitting = [
-                height
-                for height in range(16, 0, -1)
-                if cls._needs(height, vectors, target.dot_by_lane) <= target.registers
-            ]
-            for height in dict.fromkeys([*fitting[:4], *(h for h in (4, 2, 1) if h in fitting)]):
-                block = height, vectors * lanes, runs, steps, dot.depth
-                yield cls(dot, *block, lanes, unroll, target.dot_by_lane)
+        for vectors in (6, 5, 4, 3, 2, 1):
+            for height in range(1, 17):
+                if cls._needs(height, vectors, target.dot_by_lane) <= target.registers:
+                    block = height, vectors * lanes, runs, steps, dot.depth
+                    yield cls(dot, *block, lanes, unroll, target.dot_by_lane)
 
     @staticmethod
     def _needs(height: int, vectors: int, by_lane: bool) -> int:
         """The registers for the sums, the weights, the activations and one product."""
         return (height + 1) * vectors + (height + 1 if by_lane else 1) + 1
 
+    def cycles(self, g: Geometry, panels: int) -> float:
+        down = rows_per_block(g.y[2], self.height)
+        lines, blocks = ceil_div(g.y[1], down), ceil_div(g.y[2], self.height)
+        # Each piece of a pixel is a store, unless whole pixels lie side by side.
+        pieces = self.height * self.width.bit_count() / 2 * (panels > 1)
+        step, size = self._step_cycles, self.step * self.width * self.dot.weight.itemsize
+        if self.runs * self.steps * size > NEAR:
+            step = max(step, size / _FAR_BYTES)
+        block = self.runs * (self.steps * step + 1) + self._finishing + pieces + 4
+        leftovers = self.is_ragged(g) * (2 * self._registers + 20)
+        return panels * lines * (blocks * block + leftovers)
+
+    def is_ragged(self, g: Geometry) -> bool:
+        return g.y[2] % self.height != 0
+
+    def grain(self, g: Geometry) -> int:
+        return 1 if self.is_ragged(g) else self.height
+
     @property
-    def cycles(self) -> float:
-        products = self._registers / _PRODUCTS
-        return self.runs * self.steps * self._step_cycles + products + 10
+    def _finishing(self) -> float:
+        """Four registers of sums make one of codes."""
+        registers = self._registers
+        return registers + 2 * ceil_div(registers, 4) + 1.5 * max(registers - _WINDOW, 0)
 
     @property
     def _registers(self) -> int:
@@ -78,25 +100,62 @@ class DotEngine(Engine):
     @property
     def _step_cycles(self) -> float:
         loads = self.width // self.lanes + self.height / (self.unroll if self.by_lane else 1)
-        return max(self._registers / _PRODUCTS, loads / _LOADS, _LATENCY)
+        # Among equals, the block with fewer loads leaves more room for everything else.
+        return max(self._registers / _PRODUCTS, loads / _LOADS, _LATENCY) + loads / 50
 
     def arrange(self, words: Array) -> Array:
         return words.transpose(0, 2, 3, 1)
 
-    def advance(self, k: CpuBuilder, x: Input, work: Work) -> None:
-        """The core overlaps finishing and multiplying by itself."""
-        work.finish(0)
-        with k.when(work.active):
-            totals = [[k.var(start) for start in row] for row in self._starts(work.bias)]
-            with k.loop(self.runs) as run:
-                for step, count in k.strides(0, self.steps, self.unroll):
-                    assert isinstance(count, int)
-                    first = work.block + x.run_offset(run) + step * self.step
-                    pixels = [first + row * x.stride for row in range(self.height)]
-                    filters = work.panel + (run * self.steps + step) * (self.step * self.width)
-                    self._round(k, totals, pixels, filters, count)
-            for i, sums in enumerate(self._rows(k, totals)):
-                work.sums.store(i * self.lanes, sums)
+    def sweep(self, k: CpuBuilder, conv: Convolution, band: Band, panels: Span) -> None:
+        """The core by itself overlaps the finishing of one block and the products of the next."""
+        ahead = k.var((panels.start + 1) * (self.panel_size * self.dot.weight.itemsize))
+        if conv.results.panels.total == 1:
+            panels = Span(k.value(0, k.index), k.value(1, k.index))
+        if conv.panels_inside:
+            for block in conv.x.blocks(k, band, self.height):
+                with k.loop(*panels) as panel:
+                    self._block(k, conv, band, block, panel, ahead)
+        else:
+            with k.loop(*panels) as panel:
+                for block in conv.x.blocks(k, band, self.height):
+                    self._block(k, conv, band, block, panel, ahead)
+
+    def _block(
+        self,
+        k: CpuBuilder,
+        conv: Convolution,
+        band: Band,
+        block: Block,
+        panel: Value,
+        ahead: Variable,
+    ) -> None:
+        x, results = conv.x, conv.results
+        rows = [x.spacing(self.height, i) for i in range(self.height)]
+        # There are no registers to spare for what the panel's blocks have in common.
+        panel = k.pinned(panel, each_time=True)
+        origin, weights = conv.block(band, block.row, panel), conv.weights + panel * self.panel_size
+        totals = [[k.var(v) for v in row] for row in self._starts(conv.bias + panel * self.width)]
+        with k.loop(self.runs) as run:
+            for step, count in k.strides(0, self.steps, self.unroll):
+                assert isinstance(count, int)
+                first = origin + x.run_offset(run) + step * self.step
+                filters = weights + (run * self.steps + step) * (self.step * self.width)
+                self._round(k, totals, [first + row * x.stride for row in rows], filters, count)
+                if conv.lookahead:
+                    k.prefetch(conv.weights.view(u8) + ahead.get(), level=2)
+                    ahead.set(ahead.get() + min(conv.lookahead * count, 64))
+        sums = self._rows(k, totals)
+        with k.when(block.live >= self.height if conv.ragged else True):
+            rows = [block.row + row for row in rows]
+            results.store(k, results.column(k, panel), sums, rows, block.pixel)
+        if conv.ragged:
+            with k.when(block.live < self.height):
+                for i, register in enumerate(sums):
+                    conv.buffers.store(i * self.lanes, register)
+                with k.loop(block.live) as pixel:
+                    own = conv.buffers.load(pixel * self.width, self.width).split(self.lanes)
+                    row = block.row + x.spacing(self.height, pixel)
+                    results.store(k, results.column(k, panel), own, [row], block.pixel + pixel)
 
     def _starts(self, bias: Pointer) -> list[list[Value]]:
         """The block's registers before the first step."""
@@ -136,6 +195,45 @@ class DotEngine(Engine):
     def _weights(self, filters: Pointer, step: int) -> list[Value]:
         columns = range(step * self.width, (step + 1) * self.width, self.lanes)
         return [filters.load(column * self.step, self.lanes * self.step) for column in columns]
+
+
+@dataclass(frozen=True)
+class SplitEngine(DotEngine):
+    """Neighbouring lanes share a filter's products, so that few filters fill whole registers."""
+
+    #: The lanes for each filter.
+    shares: int
+
+    @classmethod
+    def blocks(cls, target: Target, dot: Dot, runs: int, run: int) -> Iterator["SplitEngine"]:
+        for e, shares in product(DotEngine.blocks(target, dot, runs, run), (2, 4)):
+            depth, lanes = shares * dot.depth, e.lanes // shares
+            if e.height * e.width % (shares * e.lanes) == 0 and lanes > 1:
+                block = e.height, e.width // shares, runs, ceil_div(run, depth), depth
+                yield cls(replace(dot, depth=depth), *block, lanes, 1, False, shares)
+
+    @property
+    def _finishing(self) -> float:
+        """Three instructions add up two registers."""
+        merged = self._registers // self.shares
+        return super()._finishing + 0.5 * (self._registers - merged)
+
+    def _starts(self, bias: Pointer) -> list[list[Value]]:
+        zero = bias.k.value(0, i32, self.lanes)
+        lanes = [self.lanes * (i > 0) + j for j in range(self.lanes) for i in range(self.shares)]
+        parts = (bias.load(i, self.lanes) for i in range(0, self.width, self.lanes))
+        return [[bias.k.concat([part, zero]).shuffle(lanes) for part in parts]] * self.height
+
+    def _rows(self, k: CpuBuilder, totals: list[list[Variable]]) -> list[Value]:
+        merged = add_neighbours(k, super()._rows(k, totals), self.shares)
+        return [part for register in merged for part in register.split(self.lanes)]
+
+    def _words(self, pixels: Sequence[Pointer]) -> Callable[[int, int], Value]:
+        # As 8-byte words, which one load can spread.
+        return lambda row, step: pixels[row].load(step * self.step, self.step).view(i64)
+
+    def _spread(self, word: Value) -> Value:
+        return word.repeat(self.lanes * word.lanes).view(self.dot.activation)
 
 
 @dataclass(frozen=True)
@@ -191,9 +289,9 @@ class SquareEngine(DotEngine):
             yield cls(deep, height, width, runs, steps, deep.depth, 4, unroll, by_lane=True)
 
     @property
-    def cycles(self) -> float:
+    def _finishing(self) -> float:
         """The sums are shuffled into rows at the end."""
-        return super().cycles + self._registers / _PRODUCTS
+        return super()._finishing + self._registers / _PRODUCTS
 
     @property
     def _step_cycles(self) -> float:

@@ -1,40 +1,29 @@
-"""The interface of a matrix engine: one block of pixels times one panel of filters."""
+"""The convolution kernel, and the interface of the matrix engines that do its work."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from zeropoint.lang import CpuBuilder, Pointer, Size, Value, ceil_div
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.quant import Array, DType
 from zeropoint.target import Dot
 
-from .conv_input import Input
+from .conv_input import Band, Geometry, Input
+from .conv_results import Results
 
-
-class Work(NamedTuple):
-    """One round of the pipeline: sums[pixel][filter] = bias[filter] + block · panel."""
-
-    #: False in a last round, which only completes the previous one.
-    active: Value
-    block: Pointer
-    panel: Pointer
-    bias: Pointer
-    sums: Pointer
-    #: The previous round's `sums`. An engine may put off storing them until this round.
-    previous: Pointer
-    #: `finish(i)` emits the use of the i-th slice of the previous sums' rows.
-    finish: Callable[[Size], None]
-    #: Emits a request for some of the weights to come. Call it once per step, if at all.
-    look_ahead: Callable[[], None]
+#: Bytes of one operand that can share the first-level cache with the other, and of activations
+#: and results that can share the second-level cache with everything else.
+NEAR, FAR = 16 << 10, 256 << 10
 
 
 @dataclass(frozen=True)
 class Engine(ABC):
+    """Multiplies blocks of pixels by panels of filters."""
+
     dot: Dot
-    #: The block: pixels by filters. The width is a power of two.
+    #: The block: pixels by filters.
     height: int
     width: int
     #: A matrix row has `runs` runs, each covered by `steps` steps of `step` elements.
@@ -44,58 +33,88 @@ class Engine(ABC):
 
     @property
     def word(self) -> DType:
-        """A type as wide as one lane's activations, or its weights."""
-        return np.dtype(f"u{self.dot.depth * self.dot.weight.itemsize}")
+        """A type as wide as one filter's weights for one dot product."""
+        size = self.dot.depth * self.dot.weight.itemsize
+        return np.dtype(f"{'u' if size <= 8 else 'V'}{size}")
 
     @property
     def panel_size(self) -> int:
         return self.runs * self.steps * self.step * self.width
 
     @property
+    def together(self) -> int:
+        """Rows of the matrix, and threads' shares of it, should start at multiples of this."""
+        return 1
+
     @abstractmethod
-    def cycles(self) -> float:
-        """An estimate of the time that one block takes."""
+    def cycles(self, g: Geometry, panels: int) -> float:
+        """An estimate of the time for one image."""
+
+    @abstractmethod
+    def is_ragged(self, g: Geometry) -> bool:
+        """Whether a row of results ends with pixels that take a path of their own."""
+
+    def grain(self, g: Geometry) -> int:
+        """The multiples of pixels at which threads may split a pointwise convolution."""
+        return math.gcd(self.together, g.y[2])
 
     def pack(self, weights: Array) -> Array:
-        """From [group, filter, run, element] to panels, padded with zeros."""
-        groups, filters, runs, run = weights.shape
-        shape = groups, ceil_div(filters, self.width) * self.width, runs, self.steps * self.step
-        if shape != weights.shape:
-            padded = np.zeros(shape, weights.dtype)
-            padded[:, :filters, :, :run] = weights
+        """From [panel, filter, run, element] to the order in which they are read."""
+        if weights.shape[3] != self.steps * self.step:
+            padded = np.zeros((*weights.shape[:3], self.steps * self.step), weights.dtype)
+            padded[..., : weights.shape[3]] = weights
             weights = padded
         # One dot product's weights stay together, so they move as one wide element.
         words = np.ascontiguousarray(weights).view(self.word)
-        return self.arrange(
-            words.reshape(-1, self.width, runs * self.steps, words.shape[3] // self.steps)
-        )
+        return self.arrange(words.reshape(*weights.shape[:2], self.runs * self.steps, -1))
 
     @abstractmethod
     def arrange(self, words: Array) -> Array:
-        """Order [panel, filter, step, dot product] as `multiply` reads it. A view will do."""
+        """Order [panel, filter, step, dot product] as `sweep` reads it. A view will do."""
 
     def start(self, k: CpuBuilder) -> None:  # noqa: B027
         """Set up, once per call of the kernel."""
 
-    @property
-    def slices(self) -> int:
-        """Into how many parts the finishing of a block is cut, to run beside the next one."""
-        return 1
+    @abstractmethod
+    def sweep(self, k: CpuBuilder, conv: "Convolution", band: Band, panels: Span) -> None:
+        """Compute and store the results of a band and some panels."""
 
-    def advance(self, k: CpuBuilder, x: Input, work: Work) -> None:
-        """Start on one block, and see the one before it through."""
-        work.finish(0)
-        with k.when(work.active):
-            self.multiply(k, x, work.block, work.panel, work.bias, work.sums, lambda _: None)
 
-    def multiply(
-        self,
-        k: CpuBuilder,
-        x: Input,
-        block: Pointer,
-        panel: Pointer,
-        bias: Pointer,
-        sums: Pointer,
-        meanwhile: Callable[[Size], None],
-    ) -> None:
-        raise NotImplementedError
+@dataclass(frozen=True)
+class Convolution(CpuKernel):
+    """A launch's columns are panels of filters; its rows are as the input says."""
+
+    x: Input
+    engine: Engine
+    #: Both by panel.
+    weights: Pointer
+    bias: Pointer
+    results: Results
+    #: Room for two blocks of sums.
+    buffers: Pointer
+    #: The input channels of a group.
+    channels: int
+    #: Bytes of the next panel to request with each step; 0 if the weights stay in cache.
+    lookahead: int
+    #: Whether a block of pixels meets every panel in turn, or a panel every block of the band.
+    panels_inside: bool
+    ragged: bool
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        self.engine.start(k)
+        panels, remainders = self.results.panels, self.results.remainders
+        for band in self.x.bands(k, rows):
+            if remainders is None:
+                self.engine.sweep(k, self, band, columns)
+                continue
+            first, last = panels.group(columns.start), panels.group(columns.stop - 1)
+            with k.loop(first, last + 1) as group:
+                remainders.add_up(k, self.x, band, group * self.channels)
+                start = k.max(columns.start, group * panels.per_group)
+                stop = k.min(columns.stop, (group + 1) * panels.per_group)
+                self.engine.sweep(k, self, band, Span(start, stop))
+
+    def block(self, band: Band, row: Size, panel: Value) -> Pointer:
+        """The activations that a panel needs from one row of the matrix on."""
+        group = self.results.panels.group(panel)
+        return band.elements + (row * self.x.stride + group * self.channels)

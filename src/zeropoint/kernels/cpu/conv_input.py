@@ -20,6 +20,9 @@ from zeropoint.quant import DType, Shape
 
 from .conv_filters import as_activations
 
+#: The most matrix rows whose activations are summed at once.
+_SUMMED = 16
+
 
 class Geometry(NamedTuple):
     """A convolution's sizes. It may treat several neighbouring pixels as one."""
@@ -58,6 +61,15 @@ class Band(NamedTuple):
     first: Size
 
 
+class Block(NamedTuple):
+    """Consecutive result pixels, whose matrix rows are `Input.spacing` from the first."""
+
+    row: Size
+    pixel: Size
+    #: How many result pixels follow in this way, which may be more or fewer than a block takes.
+    live: Size
+
+
 class Input(ABC):
     #: The elements from one matrix row to the next.
     stride: int
@@ -74,6 +86,14 @@ class Input(ABC):
         self, k: CpuBuilder, band: Band, start: Size, stop: Size
     ) -> Iterator[tuple[Size, Size, Size]]:
         """Loop over the band's rows that are result pixels, as (start, stop, index − row)."""
+
+    @abstractmethod
+    def blocks(self, k: CpuBuilder, band: Band, height: int) -> Iterator[Block]:
+        """Loop over the band's result pixels, up to `height` at a time."""
+
+    def spacing(self, height: int, index: Size) -> Size:
+        """The matrix rows from a block's first pixel to another."""
+        return index
 
 
 def _copy(k: CpuBuilder, source: Pointer, destination: Pointer, count: Size) -> None:
@@ -95,9 +115,9 @@ class Pixels(Input):
 
     @classmethod
     def of(cls, site: Site[Conv], channels: int, dtype: DType, band: int, block: int) -> "Pixels":
-        x = site.read(site.inputs[0], (block * channels + 64) * dtype.itemsize)
+        x = site.read(site.inputs[0], ((block + _SUMMED) * channels + 64) * dtype.itemsize)
         usable = x.padded and x.dtype == dtype
-        staged = None if usable else site.scratch(band * channels + 128, dtype)
+        staged = None if usable else site.scratch((band + _SUMMED) * channels + 128, dtype)
         return cls(x, staged, channels, site.scalar(band))
 
     def bands(self, k: CpuBuilder, rows: Span) -> Iterator[Band]:
@@ -115,6 +135,10 @@ class Pixels(Input):
     ) -> Iterator[tuple[Size, Size, Size]]:
         yield start, stop, band.first
 
+    def blocks(self, k: CpuBuilder, band: Band, height: int) -> Iterator[Block]:
+        with k.loop(0, band.pixels, height) as row:
+            yield Block(row, band.first + row, band.pixels - row)
+
 
 @dataclass(frozen=True)
 class Windows(Input):
@@ -122,8 +146,8 @@ class Windows(Input):
 
     The copies go to one plane per remainder of their index by the vertical stride. So the next
     result row is always one copied row further, and the windows of a whole band lie evenly
-    spaced, provided that the few which straddle two rows are computed too, and dropped. A
-    row's right padding doubles as the next one's left.
+    spaced, counting the few that straddle two rows and give no result. A row's right padding
+    doubles as the next one's left.
     """
 
     x: Pointer
@@ -178,7 +202,8 @@ class Windows(Input):
             for down, remainder in taps
             for i in across
         ]
-        beyond = block * stride + extent(g.window[1], g.dilation[1]) * channels + 64
+        reach = block + (rows_per_block(g.y[2], block) - 1) * pitch + _SUMMED
+        beyond = reach * stride + extent(g.window[1], g.dilation[1]) * channels + 64
         return cls(
             site.read(site.inputs[0]),
             site.scratch(len(extra_rows) * plane_size + beyond, dtype),
@@ -241,3 +266,20 @@ class Windows(Input):
             begin = k.max(left, start)
             end = k.max(k.min(left + self.result_width, stop), begin)
             yield begin, end, band.first + y * self.result_width - left
+
+    def blocks(self, k: CpuBuilder, band: Band, height: int) -> Iterator[Block]:
+        width, rows = self.result_width, (band.pixels + self.pitch - 1) // self.pitch
+        down = rows_per_block(width, height)
+        with k.loop(0, rows, down) as y, k.loop(0, width, height) as x:
+            live = (rows - y) * width if down > 1 else width - x
+            yield Block(y * self.pitch + x, band.first + y * width + x, live)
+
+    def spacing(self, height: int, index: Size) -> Size:
+        if rows_per_block(self.result_width, height) == 1:
+            return index
+        return index // self.result_width * self.pitch + index % self.result_width
+
+
+def rows_per_block(width: Size, height: int) -> int:
+    """A block lies within one row of results, unless it holds several whole ones."""
+    return height // width if isinstance(width, int) and height % width == 0 else 1
