@@ -6,7 +6,7 @@ from PIL import ExifTags, Image
 
 import zeropoint as zp
 from zeropoint.loaders.source import TensorInfo
-from zeropoint.tools.pictures import PRESETS, Normalization, PictureInput, decode
+from zeropoint.tools.pictures import PRESETS, Normalization, PictureInput, decode, identify
 
 PIXELS = np.uint8([[[255, 0, 0], [0, 128, 0], [0, 0, 64]], [[9, 9, 9], [201, 100, 0], [0, 0, 0]]])
 GREYS = np.uint8([[0, 1, 128], [200, 254, 255]])
@@ -19,7 +19,7 @@ def saved(picture, file_format="PNG", **options):
 
 
 def pixels(data):
-    return np.asarray(decode(data))
+    return np.asarray(decode(identify(data)))
 
 
 def entry(shape, dtype, normalization=None, quant=None):
@@ -69,7 +69,7 @@ def test_exif_rotation(orientation, turns):
 )
 def test_bad_pictures(data, message):
     with pytest.raises(zp.Error, match=message):
-        decode(data)
+        decode(identify(data))
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,11 @@ def bench(
         )
     threads = system.usable_cores() if threads is None else threads
 
+    # This imports the format's loader, whose time and memory are not the model's.
+    options.open_model(model, device, target, threads, arithmetic, signature)
     memory, start = resident_bytes(), time.perf_counter()
     loaded = options.open_model(model, device, target, threads, arithmetic, signature)
-    shapes = with_batch(loaded.versions.complete(options.parse_shapes(shape)), batch)
+    shapes = with_batch(options.input_shapes(loaded, shape), batch)
     inputs = sample_inputs(loaded.inputs, shapes)
     loaded.run(*inputs)
     first_result, memory_after = time.perf_counter() - start, resident_bytes()

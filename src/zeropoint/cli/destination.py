@@ -13,7 +13,7 @@ from zeropoint.errors import InvalidValueError
 from zeropoint.tools.prediction import Prediction
 from zeropoint.tools.results import Record
 
-from .output import protect, to_json, writing
+from .output import printable, protect, to_json, writing
 
 _RECORDS, _ARRAYS = (".jsonl", ".json"), (".npz", ".npy")
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp")
@@ -68,7 +68,7 @@ class Destination(contextlib.ExitStack):
             elif self._kind in _PICTURES and prediction.picture is not None:
                 prediction.picture.save(self._output)
             elif prediction.outputs is not None:
-                self._add_arrays(self._output, self._name(paths), prediction.outputs)
+                self._add_arrays(self._output, printable(self._name(paths)), prediction.outputs)
 
     def _add_arrays(self, output: Path, name: str, arrays: dict[str, Any]) -> None:
         if self._kind == ".npy":

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import typer
 
-from zeropoint.compiler.explanation import Step
+from zeropoint.compiler.explanation import Explanation, Step
 from zeropoint.errors import InvalidValueError, UnsupportedError
 from zeropoint.loaders.source import TensorInfo
 
 from . import options
-from .output import FINDINGS, say, table, to_json
+from .output import FINDINGS, say, table, to_json, warn
 
 
 def inspect(
@@ -26,17 +26,18 @@ def inspect(
 
     If the model cannot run, this lists every unsupported node and exits with status 1.
     """
-    loaded, steps, unsupported = None, (), ()
+    loaded, steps = None, Explanation()
+    unsupported: tuple[str, ...] = ()
     try:
         loaded = options.open_model(model, device, target, None, arithmetic, signature)
-        steps = loaded.explain(*options.parse_shapes(shape))
+        steps = loaded.explain(*options.input_shapes(loaded, shape))
     except UnsupportedError as error:
         unsupported = error.reasons
     except InvalidValueError as error:
-        if shape or loaded is None or not any(None in info.shape for info in loaded.inputs):
+        if shape or loaded is None:
             raise
-        declared = ", ".join(map(str, loaded.inputs))
-        raise InvalidValueError(f"{error}; give the sizes of {declared} with --shape") from error
+        # The inputs are still worth showing: they say which sizes --shape must give.
+        warn(f"no steps to show: {error}")
     inputs, outputs = (loaded.inputs, loaded.outputs) if loaded else ((), ())
     signatures = loaded.signatures if loaded else ()
     if json:
@@ -52,9 +53,9 @@ def inspect(
         rows = [("input", info) for info in inputs] + [("output", info) for info in outputs]
         edges = [(role, info.name, info, info.quant or "") for role, info in rows]
         table([""] * 4, edges + [("signature", name) for name in signatures], header=False)
-        say()
-        for line in str(UnsupportedError(*unsupported) if unsupported else steps).split("\n"):
-            say(line)
+        if unsupported or steps:
+            for line in f"\n{UnsupportedError(*unsupported) if unsupported else steps}".split("\n"):
+                say(line)
     if unsupported:
         raise typer.Exit(FINDINGS)
 

@@ -15,13 +15,17 @@ from zeropoint.loaders import ARITHMETICS, ModelFile
 from zeropoint.quant import Shape
 from zeropoint.tools.pictures import PRESETS, Normalization
 
+from .output import warn
+
 
 def _model_option(text: str, **settings: Any) -> Any:
     return typer.Option(help=text, rich_help_panel="How the model runs", **settings)
 
 
-def _picture_option(text: str, metavar: str) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="How pixels become values")
+def _picture_option(text: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(
+        *names, help=text, metavar=metavar, rich_help_panel="How pictures become inputs"
+    )
 
 
 ModelPath = Annotated[Path, typer.Argument(metavar="MODEL", help="A .tflite or .onnx file.")]
@@ -47,6 +51,19 @@ Mean = Annotated[
     str | None, _picture_option("Subtracted from pixels of 0 to 255: one number, or R,G,B.", "N")
 ]
 Std = Annotated[str | None, _picture_option("Then divides them: one number, or R,G,B.", "N")]
+Size = Annotated[
+    str | None,
+    _picture_option("Resize to this, such as 640x480, where the model takes other sizes.", "WxH"),
+]
+Draft = Annotated[
+    bool,
+    _picture_option(
+        "Decode large JPEG files at a fraction of their size. That is several times faster, "
+        "and changes the pixels a little.",
+        None,
+        "--draft",
+    ),
+]
 
 
 def open_model(
@@ -67,6 +84,24 @@ def parse_shapes(texts: Sequence[str] | None) -> list[Shape]:
         if not re.fullmatch(r"[(\[]?\d+( *[,x] *\d+)*[)\]]?", text):
             raise InvalidValueError(f"--shape takes sizes such as 1,224,224,3, got {text!r}")
     return [tuple(map(int, re.findall(r"\d+", text))) for text in texts or ()]
+
+
+def input_shapes(model: Model, texts: Sequence[str] | None) -> tuple[Shape, ...]:
+    """The shapes given with --shape, or else the file's, with a word on sizes that it left open."""
+    shapes = model.versions.complete(parse_shapes(texts))
+    for info, shape in zip(model.inputs, shapes, strict=True):
+        if not texts and None in info.shape[1:]:
+            warn(f"input {info.name!r} is {info}; assuming {list(shape)}, which --shape changes")
+    return shapes
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    """The height and the width."""
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"([1-9]\d{0,3})(?:[x×,]([1-9]\d{0,3}))?", text.lower())):
+        raise InvalidValueError(f"--size takes a width and a height, as in 640x480, got {text!r}")
+    return int(match[2] or match[1]), int(match[1])
 
 
 def parse_normalization(

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,24 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], header: boo
     with console.capture() as captured:
         console.print(grid)
     print(*map(str.rstrip, captured.get().splitlines()), sep="\n")
+
+
+@contextlib.contextmanager
+def progress(total: int) -> Iterator[Callable[[], None]]:
+    """A bar on the terminal, below whatever is printed. Call the result after each item."""
+    if total < 2 or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns()[1:],
+        MofNCompleteColumn(),
+        console=Console(stderr=True, soft_wrap=True, markup=False, highlight=False),
+        redirect_stdout=sys.stdout.isatty(),
+    ) as display:
+        task = display.add_task("", total=total)
+        yield lambda: display.advance(task)
 
 
 def bar(share: float, width: int = 20) -> str:

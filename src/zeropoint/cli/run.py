@@ -1,22 +1,21 @@
 """`zeropoint run`."""
 
 import contextlib
-import functools
-import sys
-from collections.abc import Generator, Iterable, Sequence
+import time
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from zeropoint import cluster
 from zeropoint.api.model import Model
+from zeropoint.api.versions import Versions
 from zeropoint.errors import Error, InvalidValueError
 from zeropoint.target import system
 from zeropoint.tools.labels import Labels
+from zeropoint.tools.pictures import is_picture_suffix
 from zeropoint.tools.prediction import Prediction, Predictor, in_order
 from zeropoint.tools.results import Reader, Record
 from zeropoint.tools.samples import find_files, read_bytes
@@ -24,9 +23,10 @@ from zeropoint.tools.timing import duration
 
 from . import options
 from .destination import Destination
-from .output import FINDINGS, bar, say, table, to_json, warn
+from .output import FINDINGS, bar, progress, say, table, to_json, warn
 
-Files = Sequence[bytes] | Error
+Samples = Sequence[Sequence[Path]]
+Predictions = Generator[Prediction, None, None]
 
 
 def run(
@@ -34,7 +34,7 @@ def run(
     inputs: Annotated[
         list[Path],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             help="Pictures, .npy or .npz files, or folders of them. A model with several inputs "
             "takes one file for each, or .npz files that hold them all.",
         ),
@@ -63,6 +63,8 @@ def run(
     normalize: options.Preset = None,
     mean: options.Mean = None,
     std: options.Std = None,
+    size: options.Size = None,
+    draft: options.Draft = False,
     device: options.Device = "cpu",
     target: options.Target = None,
     threads: options.Threads = None,
@@ -74,6 +76,8 @@ def run(
 ) -> None:
     """Run a model, and show the top classes, the detections or a summary of each output.
 
+    For example: `zeropoint run model.tflite photo.jpg --labels labels.txt`
+
     Among several inputs, one that fails is reported and the rest still run; the exit status is
     then 1.
     """
@@ -81,31 +85,48 @@ def run(
     reader = Reader(None if labels is None else Labels.read(labels), top, threshold)
     loaded = options.open_model(model, device, target, threads, arithmetic, signature)
     samples = _find_samples(inputs, len(loaded.inputs), draw)
-    as_lines = json or any(path.is_dir() for path in inputs)
-    alone = len(samples) == 1 and not any(path.is_dir() for path in inputs)
+    has_folder = any(path.is_dir() for path in inputs)
+    alone, as_lines = len(samples) == 1 and not has_folder, json or has_folder
+    are_pictures = alone or all(is_picture_suffix(paths[0].suffix) for paths in samples)
     destination = Destination(output, draw, samples, keep=[model, labels])
-    predictor = Predictor(normalization, reader, destination.takes_arrays, destination.draws)
-    predictions = _predict(loaded, predictor, map(_read, samples), scheduler)
+    prints = json or alone or not destination.takes_records
+    predictor = Predictor(
+        reader,
+        normalization,
+        options.parse_size(size),
+        draft,
+        keep_outputs=destination.takes_arrays,
+        draw=destination.draws,
+        rehearse=alone and device != "reference",
+    )
+    if scheduler is None:
+        predictions = _predict_here(loaded, predictor, samples)
+    else:
+        predictions = _predict_on_cluster(loaded, predictor, samples, scheduler)
 
-    failures = 0
-    # Results that scroll by show progress well enough.
-    prints = json or not (as_lines and destination.takes_records)
-    hidden = alone or not sys.stderr.isatty() or (prints and sys.stdout.isatty())
-    with destination, contextlib.closing(predictions), _progress_bar(hidden) as progress:
-        for paths, prediction in zip(progress.track(samples), predictions, strict=True):
+    failures, start = 0, time.perf_counter()
+    with destination, contextlib.closing(predictions), progress(len(samples)) as advance:
+        for done, (paths, prediction) in enumerate(zip(samples, predictions, strict=True)):
             record = {"input": " ".join(map(str, paths))} | prediction.record
+            if prediction.misfit and are_pictures:
+                raise InvalidValueError(record["error"])
             if "error" in record:
                 if alone:
                     raise InvalidValueError(f"{record['input']}: {record['error']}")
                 warn(f"error: {record['input']}: {record['error']}")
                 failures += 1
+            elif done == failures:
+                _mention_unused(predictor, record)
             destination.add(paths, record, prediction)
             if prints and as_lines:
                 print(to_json(record, indent=None), flush=True)
             elif prints and "error" not in record:
                 _show(record)
+            advance()
+    if has_folder or failures:
+        spent = duration(time.perf_counter() - start)
+        warn(f"{failures} of {len(samples)} inputs failed" if failures else f"done in {spent}")
     if failures:
-        warn(f"{failures} of {len(samples)} inputs failed")
         raise typer.Exit(FINDINGS)
 
 
@@ -121,44 +142,52 @@ def _find_samples(inputs: list[Path], arity: int, drawings: Path | None) -> list
     return [[file] for file in files]
 
 
-def _read(paths: list[Path]) -> Files:
+def _read(paths: Sequence[Path]) -> list[bytes] | Error:
     try:
         return [read_bytes(path) for path in paths]
     except Error as error:
         return error
 
 
-def _predict(
-    model: Model, predictor: Predictor, samples: Iterable[Files], scheduler: str | None
-) -> Generator[Prediction, None, None]:
-    if scheduler is not None:
-        model.versions.check()
-        with cluster.connect(scheduler) as client:
-            yield from cluster.map_model(client, model, samples, predictor)
-        return
+def _predict_here(model: Model, predictor: Predictor, samples: Samples) -> Predictions:
+    """Each thread takes whole inputs, since decoding a picture costs more than most models do."""
+    recipe = model.versions.recipe
+    threads = recipe.options.threads or system.usable_cores()
+    workers = min(threads, len(samples))
+    if workers > 1:
+        model = Model(Versions(recipe.changed(threads=threads // workers)))
     model.versions.warm_up()
-    # Decoding a picture takes longer than most models do, and Pillow releases the GIL for it.
-    workers = model.versions.recipe.options.threads or system.usable_cores()
     with ThreadPoolExecutor(workers) as pool:
-        yield from in_order(functools.partial(pool.submit, predictor, model), samples, 2 * workers)
+        yield from in_order(
+            lambda paths: pool.submit(lambda: predictor(model, _read(paths))), samples, 4 * workers
+        )
 
 
-def _progress_bar(hidden: bool) -> Progress:
-    return Progress(
-        *Progress.get_default_columns()[1:],
-        MofNCompleteColumn(),
-        console=Console(stderr=True),
-        redirect_stdout=False,
-        disable=hidden,
-    )
+def _predict_on_cluster(
+    model: Model, predictor: Predictor, samples: Samples, scheduler: str
+) -> Predictions:
+    """The files are read here and sent, so the workers need no shared disk."""
+    model.versions.check()
+    with cluster.connect(scheduler) as client:
+        if not client.nthreads():
+            warn(f"waiting for a worker to join {scheduler}")
+        yield from cluster.map_model(client, model, map(_read, samples), predictor)
+
+
+def _mention_unused(predictor: Predictor, record: Record) -> None:
+    if predictor.reader.labels and not record.keys() & {"classes", "detections", "regions"}:
+        warn("--labels is not used: the outputs are not one input's classes, boxes or regions")
+    if (predictor.normalization or predictor.size) and not record["preprocessing"]:
+        warn(f"{record['input']} goes in as it is: only pictures are resized and normalized")
 
 
 def _show(record: Record) -> None:
     how = f" ({record['preprocessing']})" if record["preprocessing"] else ""
     say(f"{record['input']}{how}: {duration(record['seconds'])}")
     if "classes" in record:
-        rows = [(_name(c), c["class"], f"{c['score'] or 0:.3f}") for c in record["classes"]]
-        table(["label", ">class", ">score"], rows)
+        rows = [(c["label"] or "", c["class"], f"{c['score'] or 0:.3f}") for c in record["classes"]]
+        first = 0 if any(label for label, _, _ in rows) else 1
+        table(["label", ">class", ">score"][first:], [row[first:] for row in rows])
     elif "regions" in record:
         rows = [(_name(r), f"{r['share']:.1%}", bar(r["share"])) for r in record["regions"]]
         table(["label", ">area", ""], rows)

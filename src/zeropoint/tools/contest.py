@@ -1,5 +1,6 @@
 """Race one model against other runtimes: same file, same inputs, same number of threads."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,33 +59,40 @@ def hold_contest(
 ) -> Contest:
     """Check the results, then time `ours`, or else `model.run`, and the peers that run the file."""
     file = model.versions.recipe.file
-    runners: dict[str, Runner] = {OURS: ours or (lambda: model.run(*inputs))}
-    contest, results, confirmed = Contest(), runners[OURS](), False
+    runners: dict[str, Runner] = {OURS: ours or functools.partial(model.run, *inputs)}
+    contest, results, differences = Contest(), runners[OURS](), []
     for peer in (peer for peer in peers if file.format in peer.formats):
         peer.library()
         try:
             runner = peer.runner(Path(file.path or ""), inputs, threads)
-            agrees = _agree(results, runner())
+            differences.append(_difference(results, runner()))
         except Exception as error:  # Each runtime has its own kinds.
             reason = " ".join(str(error).split())
             contest.notes[peer.title] = f"cannot run it: {reason[-160:]}"
             continue
-        runners[peer.title], confirmed = runner, confirmed or agrees
-        if not agrees:
-            contest.notes[peer.title] = "gives other results"
-    if peers and not confirmed:
+        runners[peer.title] = runner
+        if differences[-1] > _TOLERANCE:
+            contest.notes[peer.title] = (
+                f"differs by {differences[-1]:.0%} of an output's range on this random input; "
+                f"{OURS} agrees with its reference"
+            )
+    if peers and max(differences, default=1) > _TOLERANCE:
         recipe = model.versions.recipe.changed(device="reference")
-        if not _agree(results, Model(Versions(recipe)).run(*inputs)):
+        if _difference(results, Model(Versions(recipe)).run(*inputs)) > _TOLERANCE:
             raise Error(f"{file.name}: the results differ from device='reference'")
     contest.timings = race(runners, seconds)
     return contest
 
 
-def _agree(ours: Sequence[Array], theirs: Sequence[Array]) -> bool:
-    def close(a: Array, b: Array) -> bool:
-        if a.shape != b.shape or a.size == 0:
-            return a.shape == b.shape
-        a, b = a.astype(np.float64), b.astype(np.float64)
-        return bool(np.abs(a - b).mean() <= _TOLERANCE * np.ptp([a, b]))
+def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
+    """The mean difference as a share of the range, for the output where that is largest."""
 
-    return len(ours) == len(theirs) and all(map(close, ours, theirs))
+    def share(a: Array, b: Array) -> float:
+        if a.size == 0:
+            return 0
+        pair = np.nan_to_num(np.array([a, b], np.float64), posinf=0, neginf=0)
+        return float(np.abs(pair[0] - pair[1]).mean() / (np.ptp(pair) or 1))
+
+    if [array.shape for array in ours] != [array.shape for array in theirs]:
+        return 1
+    return max(map(share, ours, theirs), default=0)

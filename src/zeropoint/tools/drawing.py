@@ -5,9 +5,9 @@ import colorsys
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from zeropoint.errors import InvalidValueError
 from zeropoint.quant import Array
 
+from .misfit import MisfitError
 from .results import Record
 
 Colour = tuple[int, int, int]
@@ -15,7 +15,7 @@ Colour = tuple[int, int, int]
 
 def draw(picture: Image.Image | None, findings: Record, regions: Array | None) -> Image.Image:
     if picture is None or not findings:
-        raise InvalidValueError(
+        raise MisfitError(
             "nothing to draw: that takes a picture going in, and classes, boxes or regions out"
         )
     canvas = picture.copy() if regions is None else _tinted(picture, regions)

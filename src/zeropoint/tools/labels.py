@@ -8,14 +8,17 @@ from pathlib import Path
 
 from zeropoint.errors import InvalidValueError
 
+from .misfit import MisfitError
+
 _INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;=)]|\.?\s)\s*(.*)")
 _IMAGENET_CLASSES = 1000
+_BACKGROUND = ("background", "unlabeled", "???", "")
 
 
 @dataclass(frozen=True)
 class Labels:
     file: str
-    #: The names by class. Those of a plain list count from 0, blank lines included.
+    #: The names by class. Those of a plain list count from 0; a blank line holds a place.
     names: dict[int, str]
 
     @classmethod
@@ -47,16 +50,30 @@ class Labels:
             # ImageNet models and their lists come with and without a first class for background.
             if (len(listed), classes) == (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):
                 listed.insert(0, "background")
-            elif len(listed) == classes + 1 and listed[0].strip("_").lower() == "background":
+            elif len(listed) == classes + 1 and _is_background(listed[0]):
                 del listed[0]
             if len(listed) == classes:
                 return dict(enumerate(listed))
         held = f"labels up to index {highest}" if has_gaps else f"{len(listed)} labels"
-        raise InvalidValueError(f"{self.file} has {held}, but the model has {classes} classes")
+        raise MisfitError(f"{self.file} has {held}, but the model has {classes} classes")
+
+    def of_objects(self) -> dict[int, str]:
+        """The names for a detector, whose class 0 is the first object and not the background."""
+        if 0 in self.names and not _is_background(self.names[0]):
+            return self.names
+        return {index - 1: name for index, name in self.names.items() if index}
+
+
+def _is_background(name: str) -> bool:
+    return name.strip("_").lower() in _BACKGROUND
 
 
 def _from_lines(text: str) -> dict[int, str]:
+    if braced := re.fullmatch(r"\s*\{(.*)\}\s*", text, re.DOTALL):  # A Python dict, printed.
+        text = braced[1]
     lines = [line.strip() for line in text.rstrip().splitlines()]
+    if not any(lines[1::2]):  # Double spacing, as CR CR LF gives.
+        lines = lines[::2]
     matches = [_INDEXED.fullmatch(line) for line in lines if line]
     indexed = {int(match[1]): match[2] for match in matches if match}
     # Names may begin with numbers too, as in "20 km/h", but those do not count from the start.

@@ -1,11 +1,13 @@
 """Other runtimes, for `bench` and `compare`. Each runs through its fastest ordinary call."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
 import importlib.util
 import os
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -25,6 +27,21 @@ def import_peer(module: str) -> ModuleType:
     return importlib.import_module(module)
 
 
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """LiteRT logs from native code and has no switch for it. Its errors arrive as exceptions."""
+    sys.stderr.flush()
+    kept = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
+
+
+@_hushed()
 def litert_interpreter(litert: Any, path: Path, inputs: Sequence[Array], **options: Any) -> Any:
     """An interpreter that is allocated for inputs of these shapes."""
     interpreter = litert.Interpreter(model_path=str(path), **options)

@@ -1,6 +1,8 @@
 """Pictures as a model's input."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +12,10 @@ from zeropoint.errors import InvalidValueError
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array, Shape, Spec, quantize
 
+from .misfit import MisfitError
+
 #: Pillow knows more formats, but some of those start other programs.
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
+FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _MODES = {1: "L", 3: "RGB"}
 
 
@@ -48,11 +52,21 @@ def is_picture_suffix(suffix: str) -> bool:
     return Image.registered_extensions().get(suffix.lower()) in FORMATS
 
 
-def decode(data: bytes) -> Image.Image:
-    """The picture as a viewer shows it: upright, 8-bit RGB, and white where it is transparent."""
-    try:
-        Image.init()
-        picture: Image.Image = Image.open(io.BytesIO(data), "r", _available_formats())
+def identify(data: bytes) -> Image.Image:
+    """The picture with only its header read."""
+    with _decoding():
+        return Image.open(io.BytesIO(data), "r", FORMATS)
+
+
+def decode(picture: Image.Image, at_least: int | None = None) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8-bit RGB, and white where it is transparent.
+
+    With `at_least`, a JPEG file may be decoded at a fraction of its size, down to that many
+    pixels a side.
+    """
+    with _decoding():
+        if at_least:
+            picture.draft(None, (at_least, at_least))
         ImageOps.exif_transpose(picture, in_place=True)
         if picture.mode == "F":
             raise ValueError("its pixels are floats, whose range is unknown")
@@ -64,15 +78,17 @@ def decode(data: bytes) -> Image.Image:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))
         return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
-        known = ", ".join(_available_formats())
+        known = ", ".join(FORMATS)
         raise InvalidValueError(f"not a .npy or .npz file, nor a picture ({known})") from None
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise InvalidValueError(f"cannot decode the picture: {error}") from error
-
-
-def _available_formats() -> list[str]:
-    return [name for name in FORMATS if name in Image.OPEN]
 
 
 @dataclass(frozen=True)
@@ -88,17 +104,23 @@ class PictureInput:
 
     @classmethod
     def of(
-        cls, info: TensorInfo, default: Shape, normalization: Normalization | None
+        cls,
+        info: TensorInfo,
+        default: Shape,
+        normalization: Normalization | None,
+        size: tuple[int, int] | None = None,
     ) -> "PictureInput":
-        """`default` is the shape that the file suggests for its free dimensions."""
+        """`default` is the shape that the file suggests; a `size` overrides height and width."""
         # A suggested size of 1 is a placeholder.
         shape = [d if n is None and d > 1 else n for n, d in zip(info.shape, default, strict=True)]
+        found = None
         if len(shape) in (3, 4) and shape[-1] in _MODES:
-            found = cls(info, False, shape[-1] or 0, (shape[-3], shape[-2]), normalization)
+            found = cls(info, False, shape[-1] or 0, size or (shape[-3], shape[-2]), normalization)
         elif len(shape) in (3, 4) and (shape[-3] or 1) in _MODES:
-            found = cls(info, True, shape[-3] or 1, (shape[-2], shape[-1]), normalization)
-        else:
-            raise InvalidValueError(
+            found = cls(info, True, shape[-3] or 1, size or (shape[-2], shape[-1]), normalization)
+        # One row of pixels is a vector of features.
+        if found is None or 1 in found.size:
+            raise MisfitError(
                 f"input {info.name!r} is {info}, which is not a picture; pass a .npy or .npz file"
             )
         found._check_normalization()
@@ -107,18 +129,23 @@ class PictureInput:
     def _check_normalization(self) -> None:
         info, given = self.info, self.normalization
         if given is None and info.dtype not in (np.uint8, np.int8):
-            raise InvalidValueError(
+            raise MisfitError(
                 f"input {info.name!r} takes {info.dtype}, so say how its pixels were scaled in "
                 f"training: --normalize {'|'.join(PRESETS)}, or --mean and --std"
             )
         if given is not None and info.quant is None and info.dtype.kind != "f":
-            raise InvalidValueError(
+            raise MisfitError(
                 f"input {info.name!r} takes plain {info.dtype}, which cannot hold {given}"
             )
         if given is not None and {len(given.mean), len(given.std)} - {1, self.channels}:
-            raise InvalidValueError(
+            raise MisfitError(
                 f"{given} does not fit input {info.name!r} with {self.channels} channel(s)"
             )
+
+    @property
+    def longer_side(self) -> int | None:
+        height, width = self.size
+        return max(height, width) if height and width else None
 
     def resized(self, picture: Image.Image) -> tuple[int, int]:
         """The width and height that the picture will have."""
@@ -130,8 +157,8 @@ class PictureInput:
         pixels = np.asarray(picture).reshape(size[1], size[0], self.channels)
         values: Array
         if self.normalization is not None:
-            mean, std = map(np.float32, (self.normalization.mean, self.normalization.std))
-            values = (pixels - mean) / std
+            mean = np.array(self.normalization.mean, np.float32)
+            values = (pixels - mean) / np.array(self.normalization.std, np.float32)
         else:
             values = pixels if self.info.dtype == np.uint8 else (pixels ^ 0x80).view(np.int8)
         values = values.transpose(2, 0, 1) if self.channels_first else values

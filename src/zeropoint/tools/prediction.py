@@ -13,6 +13,7 @@ from zeropoint.errors import Error
 from zeropoint.quant import Array, Spec, dequantize
 
 from .drawing import draw
+from .misfit import MisfitError
 from .pictures import Normalization
 from .results import Reader, Record, summarise
 from .samples import make_sample
@@ -26,30 +27,37 @@ class Prediction:
     record: Record
     outputs: dict[str, Array] | None = None
     picture: Image.Image | None = None
+    #: Whether the error lies in the options, so that other pictures would meet it too.
+    misfit: bool = False
 
 
 @dataclass(frozen=True)
 class Predictor:
-    normalization: Normalization | None
     reader: Reader
-    keep_outputs: bool = False
-    draw: bool = False
+    normalization: Normalization | None
+    size: tuple[int, int] | None
+    draft: bool
+    keep_outputs: bool
+    draw: bool
+    #: Whether to time a second run, since the first also starts threads and maps memory.
+    rehearse: bool
 
     def __call__(self, model: Model, files: Sequence[bytes] | Error) -> Prediction:
         """A bad input, or the error from reading one, is a result like any other."""
         try:
             if isinstance(files, Error):
                 raise files
-            return self._predict(model.clone(), files)
+            return self._predict(model, files)
         except Error as error:
-            return Prediction({"error": str(error)})
+            return Prediction({"error": str(error)}, misfit=isinstance(error, MisfitError))
 
     def _predict(self, model: Model, files: Sequence[bytes]) -> Prediction:
-        sample = make_sample(model, files, self.normalization)
-        model.versions.get(tuple(array.shape for array in sample.arrays), sample.arrays)
-        start = time.perf_counter()
-        raw = model.run(*sample.arrays)
-        seconds = time.perf_counter() - start
+        sample = make_sample(model, files, self.normalization, self.size, self.draft)
+        version = model.versions.get(tuple(array.shape for array in sample.arrays), sample.arrays)
+        for _ in range(1 + self.rehearse):
+            fresh, start = Model(model.versions, version), time.perf_counter()
+            raw = fresh.run(*sample.arrays)
+            seconds = time.perf_counter() - start
         real = [
             dequantize(array, Spec(array.shape, array.dtype, info.quant)) if info.quant else array
             for info, array in zip(model.outputs, raw, strict=True)

@@ -32,7 +32,8 @@ class Reader:
         if len(outputs) != 1:
             return {}, None
         output = outputs[0]
-        if output.squeeze().ndim == 1 and output.dtype.kind == "f":
+        is_batch = output.ndim > 1 and len(output) > 1
+        if output.squeeze().ndim == 1 and output.dtype.kind == "f" and not is_batch:
             scores = output.ravel()
             if side or self.labels or _are_probabilities(scores):
                 return {"classes": self._classes(scores)}, None
@@ -60,7 +61,7 @@ class Reader:
             return None
         if (classes != np.rint(classes)).any():
             classes, scores = scores, classes
-        names = self._names(None)
+        names = {} if self.labels is None else self.labels.of_objects()
         return [
             {
                 "class": int(classes[0, i]),

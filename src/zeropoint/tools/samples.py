@@ -15,7 +15,8 @@ from zeropoint.errors import InvalidValueError
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array
 
-from .pictures import Normalization, PictureInput, decode, is_picture_suffix
+from .misfit import MisfitError
+from .pictures import Normalization, PictureInput, decode, identify, is_picture_suffix
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
 
@@ -81,15 +82,23 @@ def read_arrays(data: bytes) -> Array | dict[str, Array] | None:
 
 
 def make_sample(
-    model: Model, files: Sequence[bytes], normalization: Normalization | None
+    model: Model,
+    files: Sequence[bytes],
+    normalization: Normalization | None,
+    size: tuple[int, int] | None = None,
+    draft: bool = False,
 ) -> Sample:
-    """From one .npz file with all inputs, or one picture or .npy file for each."""
+    """From one .npz file with all inputs, or one picture or .npy file for each.
+
+    Pictures get the height and width `size`, or else the model's own. A `draft` decodes no more
+    of a JPEG file than that takes.
+    """
     contents = [read_arrays(data) for data in files]
     names = [info.name for info in model.inputs]
     if len(contents) == 1 and isinstance(archive := contents[0], dict):
         contents = list(_in_order(archive, names))
     elif len(files) != len(names) or any(isinstance(content, dict) for content in contents):
-        raise InvalidValueError(
+        raise MisfitError(
             f"the model's inputs are {names}: pass a picture or .npy file for each, "
             "or one .npz file with them all"
         )
@@ -98,8 +107,9 @@ def make_sample(
         if isinstance(content, np.ndarray):
             sample.arrays.append(_batched(info, content))
             continue
-        picture = decode(files[i])
-        entry = PictureInput.of(info, model.versions.default_shapes[i], normalization)
+        picture = identify(files[i])
+        entry = PictureInput.of(info, model.versions.default_shapes[i], normalization, size)
+        picture = decode(picture, entry.longer_side if draft else None)
         sample.arrays.append(entry.convert(picture))
         if sample.picture is None:
             sample.picture, sample.preprocessing = picture, str(entry)

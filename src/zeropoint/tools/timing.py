@@ -43,7 +43,7 @@ def race(
 
 def duration(seconds: float) -> str:
     """Three significant digits, in the unit that suits."""
-    for unit, size in (("µs", 1e-6), ("ms", 1e-3)):
+    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)):
         if seconds < 999.5 * size:
             return f"{seconds / size:#.3g}".rstrip(".") + f" {unit}"
     return f"{seconds:.2f} s"
