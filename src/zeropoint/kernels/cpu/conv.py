@@ -27,6 +27,8 @@ from .launch import Launch
 _TYPICAL_SIDE = 29
 #: Images with fewer pixels than this are not worth keeping apart.
 _SMALL_IMAGE = 8
+#: Bytes to request beyond a layer's own weights, where those of the next layers lie.
+_FOLLOWING = 64 << 10
 
 Engines = Callable[[int, int], Iterable[Engine]]
 
@@ -116,9 +118,11 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         _remainders(site, g, panels.cut(remainders), band, dot) if remainders.any() else None,
         Epilogue.of(site),
     )
-    # While one panel meets all the band's blocks, the next one arrives.
-    step_bytes = engine.step * engine.width * dot.weight.itemsize
-    lookahead = ceil_div(step_bytes, ceil_div(band, engine.height))
+    blocks = ceil_div(band, engine.height) * panels.total
+    if near:
+        lookahead = min(_FOLLOWING // blocks, 256)
+    else:
+        lookahead = ceil_div(weight_bytes + _FOLLOWING, blocks * engine.runs * engine.steps)
     kernel = Convolution(
         x,
         engine,
@@ -127,7 +131,7 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         results,
         site.scratch(2 * engine.height * engine.width, dot.total),
         g.x[3] // g.groups,
-        lookahead if site.specialised and not near and band > engine.height else 0,
+        lookahead if site.specialised and band > engine.height else 0,
         near,
         ragged=engine.height > 1 and (not site.specialised or engine.is_ragged(g)),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
-from zeropoint.lang import CpuBuilder, Pointer, Span, Value, Variable, ceil_div, i16, i32, i64, u8
+from zeropoint.lang import CpuBuilder, Pointer, Span, Value, Variable, ceil_div, i16, i32, i64
 from zeropoint.quant import Array
 from zeropoint.target import Dot, Target
 
@@ -108,7 +108,7 @@ class DotEngine(Engine):
 
     def sweep(self, k: CpuBuilder, conv: Convolution, band: Band, panels: Span) -> None:
         """The core by itself overlaps the finishing of one block and the products of the next."""
-        ahead = k.var((panels.start + 1) * (self.panel_size * self.dot.weight.itemsize))
+        ahead = conv.looking_ahead(k, panels)
         if conv.results.panels.total == 1:
             panels = Span(k.value(0, k.index), k.value(1, k.index))
         if conv.panels_inside:
@@ -127,7 +127,7 @@ class DotEngine(Engine):
         band: Band,
         block: Block,
         panel: Value,
-        ahead: Variable,
+        ahead: Callable[[int], None],
     ) -> None:
         x, results = conv.x, conv.results
         rows = [x.spacing(self.height, i) for i in range(self.height)]
@@ -141,9 +141,8 @@ class DotEngine(Engine):
                 first = origin + x.run_offset(run) + step * self.step
                 filters = weights + (run * self.steps + step) * (self.step * self.width)
                 self._round(k, totals, [first + row * x.stride for row in rows], filters, count)
-                if conv.lookahead:
-                    k.prefetch(conv.weights.view(u8) + ahead.get(), level=2)
-                    ahead.set(ahead.get() + min(conv.lookahead * count, 64))
+                ahead(0 if conv.panels_inside else count)
+        ahead(int(conv.panels_inside))
         sums = self._rows(k, totals)
         with k.when(block.live >= self.height if conv.ragged else True):
             rows = [block.row + row for row in rows]

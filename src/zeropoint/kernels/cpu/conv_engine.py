@@ -2,11 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, u8
 from zeropoint.quant import Array, DType
 from zeropoint.target import Dot
 
@@ -94,7 +95,7 @@ class Convolution(CpuKernel):
     buffers: Pointer
     #: The input channels of a group.
     channels: int
-    #: Bytes of the next panel to request with each step; 0 if the weights stay in cache.
+    #: Bytes of the weights to come to request with each step, or each block if `panels_inside`.
     lookahead: int
     #: Whether a block of pixels meets every panel in turn, or a panel every block of the band.
     panels_inside: bool
@@ -113,6 +114,18 @@ class Convolution(CpuKernel):
                 start = k.max(columns.start, group * panels.per_group)
                 stop = k.min(columns.stop, (group + 1) * panels.per_group)
                 self.engine.sweep(k, self, band, Span(start, stop))
+
+    def looking_ahead(self, k: CpuBuilder, panels: Span) -> Callable[[int], None]:
+        """A function that requests the weights to come, for a number of steps or blocks."""
+        size = self.engine.panel_size * self.weights.dtype.itemsize
+        ahead = k.var((panels.stop if self.panels_inside else panels.start + 1) * size)
+
+        def request(count: int) -> None:
+            for offset in range(0, count * self.lookahead, 64):
+                k.prefetch(self.weights.view(u8) + (ahead.get() + offset), level=2)
+            ahead.set(ahead.get() + count * self.lookahead)
+
+        return request
 
     def block(self, band: Band, row: Size, panel: Value) -> Pointer:
         """The activations that a panel needs from one row of the matrix on."""

@@ -155,8 +155,12 @@ class Results:
                 # Whole pixels lie side by side in the result.
                 live = [lane for lane, i in enumerate(places) if i % width < filters]
                 start = sum(i % width < filters for i in range(places[0]))
-                results = results.shuffle([*live, *range(len(live), part.lanes)])
-                self.y.store(k, results, Piece(origin + start, part.lanes, len(live)))
+                # Fused stages are at their best on whole registers.
+                whole = count * lanes
+                results = results.shuffle(
+                    [*live, *(i % part.lanes for i in range(len(live), whole))]
+                )
+                self.y.store(k, results, Piece(origin + start, whole, len(live)))
                 continue
             pieces = []
             for row, run in groupby(places, lambda i: i // width):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zeropoint.lang import CpuBuilder, Pointer, Size, Span, Value, ceil_div, round_up, u8
+from zeropoint.lang import CpuBuilder, Pointer, Size, Span, Value, ceil_div, round_up
 from zeropoint.lang.cpu import TILE_BYTES, TILE_ROWS
 from zeropoint.quant import Array
 from zeropoint.target import Dot
@@ -99,14 +99,7 @@ class TileEngine(Engine):
         rounds = ceil_div(band.pixels, self.height) * (panels.stop - panels.start)
         next_pixel, next_panel = k.var(zero), k.var(panels.start)
         last_start, last_stop, last_panel = k.var(zero), k.var(zero), k.var(panels.start)
-        ahead = k.var((panels.start + 1) * self.panel_size)
-
-        def look_ahead() -> None:
-            lines = ceil_div(conv.lookahead, 64)
-            for line in range(lines):
-                k.prefetch(conv.weights.view(u8) + (ahead.get() + 64 * line), level=2)
-            ahead.set(ahead.get() + 64 * lines)
-
+        ahead = conv.looking_ahead(k, panels)
         with k.loop(rounds + 1) as number:
             pixel, panel = next_pixel.get(), next_panel.get()
             previous = Pending(
@@ -123,8 +116,9 @@ class TileEngine(Engine):
                 conv.buffers + (number & 1) * size,
                 previous.sums,
                 lambda part: self._finish_slice(k, conv, band, previous, part),
-                look_ahead,
+                lambda: ahead(int(not conv.panels_inside)),
             )
+            ahead(int(conv.panels_inside))
             self._advance(k, conv.x, work)
             if conv.ragged and self.together > 1:
                 self._finish_leftovers(k, conv, band, previous)

@@ -118,7 +118,7 @@ class Tiling:
         column = bundles * (depth * math.log2(depth) + gathering + 1)
         products = len(self.terms) * self.window[1] * self.width * depth
         finishing = self.height * self.width * (3 * depth + 1)
-        step = (len(self.columns) - len(self.carried)) * column + products + finishing
+        step = (len(self.columns) - len(self.carried)) * column + products + finishing + 12
         row = ceil_div(width, self.pixels * self.width) * step + len(self.carried) * column + 30
         return ceil_div(rows, self.height) * self.chunks * row / 2
 
