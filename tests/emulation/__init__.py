@@ -10,6 +10,7 @@ import os
 
 import pytest
 
+from zeropoint.runtime import cache
 from zeropoint.runtime.cpu import CpuExecutable
 from zeropoint.target import host
 
@@ -26,6 +27,7 @@ def pytest_configure(config):
         raise pytest.UsageError(problem)
     if not machine.native:
         CpuExecutable.__new__ = lambda cls, program, threads: machine.executable(program)
+        cache.remember = lambda key, value: None
     host.host_cpu = lambda: machine.cpu
     host.host_targets.cache_clear()
     os.environ.setdefault("ZEROPOINT_TARGET", machine.target.name)

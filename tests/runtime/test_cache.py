@@ -1,12 +1,17 @@
+import dataclasses
 import errno
 import os
 import stat
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import zeropoint as zp
 from zeropoint.runtime import cache
+from zeropoint.runtime.code import target_key
+from zeropoint.target.targets import TARGETS
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
 
@@ -32,7 +37,7 @@ def fetch(key="key"):
 def test_code_is_found_under_its_key_and_generator(folder, monkeypatch):
     store(folder)
     assert (fetch(), fetch("other")) == (b"stored", b"built")
-    monkeypatch.setattr(cache, "_generator_digest", lambda: b"another release")
+    monkeypatch.setattr(cache, "_KERNEL_GENERATOR", b"another release")
     assert fetch() == b"built"
 
 
@@ -95,16 +100,56 @@ def test_a_full_disk_leaves_nothing_behind(folder, monkeypatch):
 
 
 def test_it_stays_bounded_and_removes_only_its_own_unused_entries(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 32 * 4096)
+    monkeypatch.setenv("ZEROPOINT_CACHE_MB", "1")
     favourite = store(folder)
     (folder / "notes.txt").write_text("not an entry")
     os.utime(folder / "notes.txt", (0, 0))
     os.utime(favourite, (0, 0))
     for i in range(1, 200):
         assert fetch() == b"stored"
-        os.utime(store(folder, f"key {i}", bytes(4000)), (i, i))
-        assert sum(path.stat().st_size for path in folder.iterdir()) <= cache.MAX_BYTES
+        os.utime(store(folder, f"key {i}", bytes(20_000)), (i, i))
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= 2**20
     assert (folder / "notes.txt").exists()
+
+
+def test_it_takes_nothing_too_large_for_it(folder, monkeypatch):
+    store(folder)
+    monkeypatch.setenv("ZEROPOINT_CACHE_MB", "1")
+    assert cache.cached("large", lambda: bytes(2**20)) == bytes(2**20)
+    monkeypatch.setenv("ZEROPOINT_CACHE_MB", "0")
+    assert fetch() == fetch("other") == b"built"
+    assert len(list(folder.iterdir())) == 1
+    monkeypatch.setenv("ZEROPOINT_CACHE_MB", "2G")
+    with pytest.raises(ValueError, match="ZEROPOINT_CACHE_MB must be a whole number, got '2G'"):
+        fetch()
+
+
+def test_every_source_file_is_part_of_the_key(tmp_path):
+    """Only the packages that merely call the compiler leave kernels as they are."""
+    root = Path(zp.__file__).parent
+    parts = {path.relative_to(root).parts[0] for path in root.rglob("*.py")}
+    files = [tmp_path / part / ("" if part.endswith(".py") else "deep/a.py") for part in parts]
+    for path in files:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("before")
+    without_bearing = set()
+    for part, path in zip(parts, files, strict=True):
+        kernels, models = cache._generator_digests(tmp_path)
+        path.write_text("after")
+        assert cache._generator_digests(tmp_path)[1] != models
+        if cache._generator_digests(tmp_path)[0] == kernels:
+            without_bearing.add(part)
+    assert without_bearing == {"api", "cli", "compat", "loaders", "tools"}
+
+
+def test_without_source_files_nothing_is_shared(tmp_path):
+    assert cache._generator_digests(tmp_path) != cache._generator_digests(tmp_path)
+
+
+def test_every_field_of_a_target_is_part_of_the_key():
+    assert len({target_key(target) for target in TARGETS}) == len(TARGETS)
+    for field in dataclasses.fields(target := TARGETS[0]):
+        assert target_key(dataclasses.replace(target, **{field.name: "?"})) != target_key(target)
 
 
 def test_racing_writers_only_ever_yield_whole_code(folder):

@@ -16,7 +16,7 @@ from zeropoint.runtime.gpu import dlpack
 from zeropoint.runtime.gpu.array import DeviceArray
 from zeropoint.runtime.gpu.device import DRIVERS, devices_of, find_device, is_gpu
 from zeropoint.runtime.gpu.executable import GpuExecutable
-from zeropoint.target import resolve_target, system
+from zeropoint.target import Target, resolve_target, system
 
 _MAX_THREADS = 1024
 _default_threads: int | None = None
@@ -114,8 +114,11 @@ class Options:
             return GpuExecutable(
                 compile_for_gpu(graph, gpu.target, specialised=specialised), gpu, on_host
             )
-        threads = self.threads or _default_threads or system.usable_cores()
-        program = compile_for_cpu(
-            graph, resolve_target(self.target), threads, specialised=specialised
-        )
+        target, threads = self.cpu()
+        program = compile_for_cpu(graph, target, threads, specialised=specialised)
         return CpuExecutable(program, threads)
+
+    def cpu(self) -> tuple[Target, int]:
+        """The target and the number of threads, with the defaults as they are now."""
+        threads = self.threads or _default_threads or system.usable_cores()
+        return resolve_target(self.target), threads

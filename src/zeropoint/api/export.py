@@ -85,7 +85,7 @@ def export(
 def _input_shapes(versions: Versions, shapes: Sequence[Sequence[int]]) -> Sequence[Shape]:
     """An open batch is 1, but no other size is guessed."""
     inputs = versions.inputs
-    if versions.source.fixed_inputs:
+    if versions.fixed_inputs:
         raise UnsupportedError("cannot export a model whose graph depends on an input's values")
     if not shapes and not any(None in info.shape[1:] for info in inputs):
         return versions.default_shapes

@@ -4,17 +4,22 @@ import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from zeropoint.errors import InvalidValueError, ModelError, UnsupportedError
 from zeropoint.ir import Graph
 from zeropoint.loaders import ModelFile
 from zeropoint.loaders.source import Network, Source, TensorInfo
 from zeropoint.quant import Array, DType, Shape, Spec
+from zeropoint.runtime import cache
+from zeropoint.runtime.code import target_key
 from zeropoint.runtime.executable import Executable
+from zeropoint.runtime.native import trim_heap
 
 from . import feeds
 from .devices import Options
+
+T = TypeVar("T")
 
 #: The most sets of input shapes that a model keeps compiled.
 MAX_VERSIONS = 8
@@ -47,43 +52,85 @@ class Version:
     tensor_shapes: dict[str, Shape]
 
 
+@dataclass(frozen=True)
+class _Outline:
+    """What a model tells about itself, entered by a signature or by none."""
+
+    signatures: tuple[str, ...]
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    #: The positions of `inputs` and `outputs` in the source; a signature has its own order.
+    input_order: Sequence[int]
+    output_order: Sequence[int]
+    default_shapes: tuple[Shape, ...]
+    fixed_inputs: tuple[int, ...]
+
+
 class Versions:
-    """What the clones of a model share."""
+    """What the clones of a model share.
+
+    All that comes of a file on disk goes into the cache, so that the next load need not parse it.
+    """
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        source = recipe.file.parse(recipe.arithmetic)
-        self.signatures = tuple(source.signatures)
-        self.inputs, self.outputs = source.inputs, source.outputs
-        #: The positions of `inputs` and `outputs` in the source; a signature has its own order.
-        self.input_order: Sequence[int] = range(len(self.inputs))
-        self.output_order: Sequence[int] = range(len(self.outputs))
-        if recipe.signature is not None:
-            source = self._enter(source, recipe.signature)
-        self.source = source
-        self.default_shapes = tuple(source.default_shapes[i] for i in self.input_order)
+        self._parsed: Source | None = None
+        outline = self.remembered("outline", self._outline)
+        self.signatures = outline.signatures
+        self.inputs, self.outputs = outline.inputs, outline.outputs
+        self.input_order, self.output_order = outline.input_order, outline.output_order
+        self.default_shapes, self.fixed_inputs = outline.default_shapes, outline.fixed_inputs
         #: Each version with the time of its last use.
         self._compiled: dict[Hashable, tuple[int, Version]] = {}
         self._clock = itertools.count()
 
-    def _enter(self, source: Source, name: str) -> Source:
-        if name not in self.signatures:
-            raise InvalidValueError(
-                f"{self.recipe.file.name} has no signature {name!r}; it has {list(self.signatures)}"
-            )
-        signature = source.signatures[name]
-        source = signature.source
-        if sorted(signature.inputs.values()) != list(range(len(source.inputs))):
-            raise ModelError(f"signature {name!r} does not name each input once")
+    def _file(self) -> Source:
+        """The parsed file. It holds the weights, so it is only kept until the next compilation."""
+        parsed = self._parsed = self._parsed or self.recipe.file.parse(self.recipe.arithmetic)
+        return parsed
 
-        def renamed(infos: Sequence[TensorInfo], names: dict[str, int]) -> tuple[TensorInfo, ...]:
-            return tuple(replace(infos[i], name=name) for name, i in names.items())
+    @property
+    def source(self) -> Source:
+        name = self.recipe.signature
+        return self._file() if name is None else self._file().signatures[name].source
 
-        self.inputs = renamed(source.inputs, signature.inputs)
-        self.outputs = renamed(source.outputs, signature.outputs)
-        self.input_order = list(signature.inputs.values())
-        self.output_order = list(signature.outputs.values())
-        return source
+    def _outline(self) -> _Outline:
+        source, name = self._file(), self.recipe.signature
+        signatures, inputs, outputs = tuple(source.signatures), source.inputs, source.outputs
+        orders: list[Sequence[int]] = [range(len(inputs)), range(len(outputs))]
+        if name is not None:
+            if name not in signatures:
+                raise InvalidValueError(
+                    f"{self.recipe.file.name} has no signature {name!r}; it has {list(signatures)}"
+                )
+            signature = source.signatures[name]
+            source = signature.source
+            orders = [list(signature.inputs.values()), list(signature.outputs.values())]
+            if sorted(orders[0]) != list(range(len(source.inputs))):
+                raise ModelError(f"signature {name!r} does not name each input once")
+            inputs = _renamed(source.inputs, signature.inputs)
+            outputs = _renamed(source.outputs, signature.outputs)
+        shapes = tuple(source.default_shapes[i] for i in orders[0])
+        return _Outline(
+            signatures, inputs, outputs, orders[0], orders[1], shapes, source.fixed_inputs
+        )
+
+    def remembered(self, topic: object, work_out: Callable[[], T]) -> T:
+        """A fact about the model: from the cache, or else worked out and left there.
+
+        The `repr` of `topic` names it. A model given as bytes may be a secret, so nothing of it
+        goes to disk.
+        """
+        recipe, file = self.recipe, self.recipe.file
+        if file.path is None:
+            return work_out()
+        key = file.content.digest, recipe.arithmetic, recipe.signature, topic
+        known: tuple[dict[str, bytes], T] | None = cache.recall(key)
+        if known is not None and file.has_companions(known[0]):
+            return known[1]
+        fact = work_out()
+        cache.remember(key, ({at: part.digest for at, part in file.companions.items()}, fact))
+        return fact
 
     def complete(self, shapes: Sequence[Sequence[int]]) -> tuple[Shape, ...]:
         """The shapes that a user gave, checked; the default ones if there are none."""
@@ -96,13 +143,17 @@ class Versions:
     @property
     def _awaits_a_call(self) -> bool:
         """Whether more than the batch is open: an image size, or a value that shapes the graph."""
-        return bool(self.source.fixed_inputs) or any(None in i.shape[1:] for i in self.inputs)
+        return bool(self.fixed_inputs) or any(None in i.shape[1:] for i in self.inputs)
 
     def check(self) -> None:
         """Refuse a model that cannot run, as far as that shows without compiling it."""
         excused = (InvalidValueError, ModelError) if self._awaits_a_call else ()
-        with contextlib.suppress(*excused):
-            self.network(self.default_shapes)
+
+        def build() -> None:
+            with contextlib.suppress(*excused):
+                self.network(self.default_shapes)
+
+        self.remembered("checked", build)
 
     def warm_up(self) -> Version | None:
         """Compile for the default shapes, unless only a call can tell what to compile."""
@@ -116,12 +167,13 @@ class Versions:
 
         Only a source with fixed inputs needs the input `arrays`.
         """
+        source = self.source
         for info, shape in zip(self.inputs, shapes, strict=True):
-            feeds.check_shape(info, shape, self.source.resizable)
+            feeds.check_shape(info, shape, source.resizable)
         ordered = [shape for _, shape in sorted(zip(self.input_order, shapes, strict=True))]
         values = [array.copy() for array in self._fixed(arrays)]
         try:
-            network = self.source.build(ordered, values) if values else self.source.build(ordered)
+            network = source.build(ordered, values)
         except (InvalidValueError, ModelError, UnsupportedError) as error:
             for info, shape in zip(self.inputs, shapes, strict=True):
                 if not feeds.fits(info, shape):
@@ -129,8 +181,8 @@ class Versions:
                     raise InvalidValueError(problem) from error
             raise
         inputs, outputs = network.graph.inputs, network.graph.outputs
-        inputs = [inputs[i] for i in self.input_order] + inputs[len(self.source.inputs) :]
-        outputs = [outputs[i] for i in self.output_order] + outputs[len(self.source.outputs) :]
+        inputs = [inputs[i] for i in self.input_order] + inputs[len(source.inputs) :]
+        outputs = [outputs[i] for i in self.output_order] + outputs[len(source.outputs) :]
         return replace(network, graph=Graph(inputs, outputs, network.graph.nodes))
 
     def get(self, shapes: tuple[Shape, ...], arrays: Sequence[Array] = ()) -> Version:
@@ -145,16 +197,34 @@ class Versions:
         return version
 
     def _fixed(self, arrays: Sequence[Array]) -> list[Array]:
-        if self.source.fixed_inputs and not arrays:
-            names = [self.inputs[i].name for i in self.source.fixed_inputs]
+        if self.fixed_inputs and not arrays:
+            names = [self.inputs[i].name for i in self.fixed_inputs]
             raise InvalidValueError(f"the graph depends on the values of {names}; run it first")
-        return [arrays[i] for i in self.source.fixed_inputs]
+        return [arrays[i] for i in self.fixed_inputs]
 
     def _compile(self, shapes: tuple[Shape, ...], arrays: Sequence[Array]) -> Version:
-        network = self.network(shapes, arrays)
-        executable = self.recipe.options.prepare(network.graph)
+        options = self.recipe.options
+
+        def build() -> tuple[Executable, tuple[Array, ...], dict[str, Shape]]:
+            network = self.network(shapes, arrays)
+            tensor_shapes = {name: tensor.shape for name, tensor in network.tensors.items()}
+            return options.prepare(network.graph), network.states, tensor_shapes
+
+        if options.device == "cpu" and not self.fixed_inputs:
+            target, threads = options.cpu()
+            options = replace(options, target=target.name, threads=threads)
+            built = self.remembered((shapes, target_key(target), threads), build)
+        else:
+            built = build()
+        if self._parsed is not None:
+            self._parsed = None
+            trim_heap()
+        executable, states, tensor_shapes = built
         results = tuple((spec.shape, spec.dtype) for spec in executable.outputs)
         # The native entry checks shapes and types, but not that fixed inputs kept their values.
-        try_run = Executable.try_run if self.source.fixed_inputs else executable.try_run
-        tensor_shapes = {name: tensor.shape for name, tensor in network.tensors.items()}
-        return Version(executable, try_run, results, network.states, tensor_shapes)
+        try_run = Executable.try_run if self.fixed_inputs else executable.try_run
+        return Version(executable, try_run, results, states, tensor_shapes)
+
+
+def _renamed(infos: Sequence[TensorInfo], names: dict[str, int]) -> tuple[TensorInfo, ...]:
+    return tuple(replace(infos[i], name=name) for name, i in names.items())

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from zeropoint.errors import InvalidTypeError, InvalidValueError, ModelError
 
 from .limits import MAX_FILE_BYTES
+from .snapshot import Snapshot
 from .source import Source
 
 ARITHMETICS = ("default", "litert", "tflite-micro")
@@ -26,25 +27,44 @@ _FOREIGN = {
 
 @dataclass(frozen=True)
 class ModelFile:
-    """The bytes of a model, and where they came from."""
+    """The bytes of a model, and where they came from. Later changes to its files have no effect."""
 
-    data: bytes = field(repr=False)
+    content: Snapshot = field(repr=False)
     path: Path | None = None
+    #: The files of external data that have been read, by their location from the model's folder.
+    companions: dict[str, Snapshot] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def open(cls, model: ModelLike) -> "ModelFile":
         if isinstance(model, bytes | bytearray | memoryview):
-            return cls(bytes(model))
+            return cls(Snapshot(bytes(model)))
         if not isinstance(model, str | os.PathLike):
             raise InvalidTypeError(f"a model is a path or bytes, got {type(model).__name__}")
         path = Path(model)
         try:
-            size = path.stat().st_size
-            if size > MAX_FILE_BYTES:
-                raise ModelError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
-            return cls(path.read_bytes(), path.absolute())
+            return cls(_take(path), path.absolute())
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from error
+
+    def companion(self, location: str) -> Snapshot:
+        """A file of external data, which must lie in the model's folder."""
+        assert self.path is not None
+        if location not in self.companions:
+            folder = self.path.parent.resolve()
+            path = (folder / location).resolve()
+            if Path(location).is_absolute() or not path.is_relative_to(folder):
+                raise ModelError(f"its external data {location!r} lies outside the model's folder")
+            if not path.is_file():
+                raise ModelError(f"its external data {location!r} is not a file in {folder}")
+            self.companions[location] = _take(path)
+        return self.companions[location]
+
+    def has_companions(self, digests: dict[str, bytes]) -> bool:
+        """Whether the files at these locations can be read, and have these digests."""
+        try:
+            return all(self.companion(at).digest == digest for at, digest in digests.items())
+        except (ModelError, OSError):
+            return False
 
     @property
     def name(self) -> str:
@@ -53,15 +73,16 @@ class ModelFile:
     @property
     def format(self) -> str:
         """Either "tflite" or "onnx", judged by the content."""
-        if self.data[4:8] == b"TFL3":
+        head = self.content[:64]
+        if head[4:8] == b"TFL3":
             return "tflite"
         # A serialized ONNX model opens with the tag of its first field, the IR version.
-        if self.data.startswith(b"\x08"):
+        if head.startswith(b"\x08"):
             return "onnx"
-        if not self.data:
+        if not head:
             raise ModelError(f"{self.name} is empty")
-        kind = next((k for start, k in _FOREIGN.items() if self.data.startswith(start)), None)
-        hint = f"it is {kind}" if kind else f"it begins with {self.data[:8]!r}"
+        kind = next((k for start, k in _FOREIGN.items() if head.startswith(start)), None)
+        hint = f"it is {kind}" if kind else f"it begins with {head[:8]!r}"
         raise ModelError(f"{self.name} is neither a .tflite nor an .onnx file: {hint}")
 
     def parse(self, arithmetic: str = "default") -> Source:
@@ -73,11 +94,19 @@ class ModelFile:
         if self.format == "tflite":
             from .tflite import read_tflite
 
-            return read_tflite(self.data, arithmetic)
+            return read_tflite(self.content[:], arithmetic)
         if arithmetic != "default":
             raise InvalidValueError(
                 f"arithmetic={arithmetic!r} is defined for .tflite files, and {self.name} is ONNX"
             )
         from .onnx import read_onnx
 
-        return read_onnx(self.data, None if self.path is None else self.path.parent)
+        return read_onnx(self.content[:], None if self.path is None else self.companion)
+
+
+def _take(path: Path) -> Snapshot:
+    size = path.stat().st_size
+    if size > MAX_FILE_BYTES:
+        raise ModelError(f"{path} has {size:,} bytes; the limit is {MAX_FILE_BYTES:,}")
+    with path.open("rb") as file:
+        return Snapshot.take(file)

@@ -1,40 +1,62 @@
-"""Compiled code on disk. The cache is disposable: any trouble with it only costs time."""
+"""Compiled code and models on disk. The cache is disposable: trouble with it only costs time."""
 
 import contextlib
-import functools
 import hashlib
 import os
+import pickle
 import re
 import stat
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import llvmlite
+import numpy as np
 import platformdirs
 from llvmlite import binding
 
+from zeropoint.errors import InvalidValueError
+from zeropoint.quant import Array
+
+B = TypeVar("B", bytearray, Array)
+#: What an entry is stored under: a SHA-256 digest.
+Name: TypeAlias = bytes
+
 #: Past this size, the entries that have gone unused for longest are removed.
-MAX_BYTES = 128 << 20
-#: The size is checked about once for each such share of `MAX_BYTES` that is written.
-_CHECKS = 32
+DEFAULT_MEGABYTES = 2048
+#: The size is checked about once for each such share of the limit that is written.
+_CHECKS = 64
 _BLOCK = 4096
-#: The packages whose source has no bearing on what code a key stands for.
-_BYSTANDERS = ("api", "cli", "compat", "loaders", "passes", "tools")
+#: The packages that only call the compiler, so that their source has no bearing on a kernel.
+_CALLERS = ("api", "cli", "compat", "loaders", "tools")
 #: Entries, and what a killed process left of one. The folder may hold other files.
-_OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.\w+)?")
+_OURS = re.compile(r"[0-9a-f]{64}\.zp(\.\w+)?")
 
 
-@functools.cache
-def _generator_digest() -> bytes:
+class MissingEntryError(Exception):
+    """An entry refers to another, which is gone or damaged."""
+
+
+def _generator_digests(root: Path) -> tuple[bytes, bytes]:
+    """Digests of all that shapes a kernel, and of all that shapes a compiled model."""
     tools = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
-    digest = hashlib.sha256(repr((tools, sys.implementation.cache_tag)).encode())
-    for package in sorted(Path(__file__).parent.parent.iterdir()):
-        if package.name not in _BYSTANDERS and package.is_dir():
-            for path in sorted(package.rglob("*.py")):
-                digest.update(path.read_bytes())
-    return digest.digest()
+    kernels = hashlib.sha256(repr((tools, sys.implementation.cache_tag)).encode())
+    # NumPy computes a model's tables and folds its constants.
+    callers = hashlib.sha256(np.__version__.encode())
+    sources = sorted(root.rglob("*.py"))
+    for path in sources:
+        digest = callers if path.relative_to(root).parts[0] in _CALLERS else kernels
+        digest.update(path.read_bytes())
+    if not sources:
+        # A frozen application cannot tell its own entries from those of another release.
+        kernels.update(os.urandom(16))
+    return kernels.digest(), kernels.digest() + callers.digest()
+
+
+# Taken at import, since an upgrade may replace the files under a running process.
+_KERNEL_GENERATOR, _MODEL_GENERATOR = _generator_digests(Path(__file__).parent.parent)
 
 
 def directory() -> Path:
@@ -42,66 +64,109 @@ def directory() -> Path:
     return Path(chosen or platformdirs.user_cache_dir("zeropoint", appauthor=False))
 
 
+def _max_bytes() -> int:
+    megabytes = os.environ.get("ZEROPOINT_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise InvalidValueError(f"ZEROPOINT_CACHE_MB must be a whole number, got {megabytes!r}")
+    return int(megabytes) << 20
+
+
+def code_name(key: str) -> Name:
+    return hashlib.sha256(_KERNEL_GENERATOR + key.encode()).digest()
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`; if it is missing or damaged, `build()`, stored for next time."""
-    name = hashlib.sha256(_generator_digest() + key.encode()).digest()
-    path = directory() / f"{name.hex()}.kernel"
-
-    def checksum(code: bytes) -> bytes:
-        return hashlib.sha256(name + code).digest()
-
-    with contextlib.suppress(OSError):
-        stored = _read(path)
-        code = stored[len(name) :]
-        if stored[: len(name)] == checksum(code):
-            return code
-    code = build()
-    with contextlib.suppress(OSError):
-        _write(path, checksum(code) + code)
-        # The name serves as a fair die, so that processes need not keep count together.
-        if int.from_bytes(name) % (MAX_BYTES // _CHECKS) < len(code) + _BLOCK:
-            _trim(path.parent)
+    name = code_name(key)
+    if (stored := read(name, bytearray)) is not None:
+        return bytes(stored)
+    write(name, code := build())
     return code
 
 
-def _read(path: Path) -> bytes:
-    """An entry is machine code, so one that another user could have written is not read."""
-    no_waiting = getattr(os, "O_NONBLOCK", 0)
-    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_waiting)) as file:
-        status = os.fstat(file.fileno())
-        foreign = sys.platform != "win32" and (
-            status.st_uid not in (0, os.geteuid()) or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-        )
-        if foreign or not stat.S_ISREG(status.st_mode):
-            return b""
-        stored = file.read()
+def _object_name(key: object) -> Name:
+    return hashlib.sha256(_MODEL_GENERATOR + ascii(key).encode()).digest()
+
+
+def remember(key: object, value: object) -> None:
+    """Store a Python object under the `repr` of a key."""
+    write(_object_name(key), pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+
+def recall(key: object) -> Any:
+    """What `remember` stored, or None. A pickle needs no more trust than the code beside it."""
+    stored = read(_object_name(key), bytearray)
+    with contextlib.suppress(MissingEntryError):
+        return None if stored is None else pickle.loads(stored)
+    return None
+
+
+def _path(name: Name) -> Path:
+    return directory() / f"{name.hex()}.zp"
+
+
+def _checksum(name: Name, content: Any) -> bytes:
+    digest = hashlib.sha256(name)
+    digest.update(content)
+    return digest.digest()
+
+
+def read(name: Name, allocate: Callable[[int], B]) -> B | None:
+    """An intact entry, in memory from `allocate`.
+
+    Entries hold machine code, so one that another user could have written is not read.
+    """
+    path, no_waiting, limit = _path(name), getattr(os, "O_NONBLOCK", 0), _max_bytes()
+    try:
+        with open(path, "rb", opener=lambda name, flags: os.open(name, flags | no_waiting)) as file:
+            status = os.fstat(file.fileno())
+            foreign = sys.platform != "win32" and (
+                status.st_uid not in (0, os.geteuid())
+                or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+            )
+            size = status.st_size - len(name)
+            if foreign or not stat.S_ISREG(status.st_mode) or not 0 <= size < limit:
+                return None
+            checksum, content = file.read(len(name)), allocate(size)
+            file.readinto(memoryview(content))
+    except OSError:
+        return None
+    if checksum != _checksum(name, content):
+        return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return stored
+    return content
 
 
-def _write(path: Path, content: bytes) -> None:
-    """Readers see the whole entry or none. Only the user may read or write it."""
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(content)
-        Path(draft).replace(path)
-    except BaseException:
-        Path(draft).unlink(missing_ok=True)
-        raise
+def write(name: Name, content: bytes | Array) -> None:
+    """Store an entry if there is room. Readers see all of it or none, and only the user may."""
+    path, limit = _path(name), _max_bytes()
+    if len(content) >= limit // 2:
+        return
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        handle, draft = tempfile.mkstemp(prefix=f"{path.name}.", dir=path.parent)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(_checksum(name, content))
+                file.write(memoryview(content))
+            Path(draft).replace(path)
+        except BaseException:
+            Path(draft).unlink(missing_ok=True)
+            raise
+        # The name serves as a fair die, so that processes need not keep count together.
+        if int.from_bytes(name) % (limit // _CHECKS) < len(content) + _BLOCK:
+            _trim(path.parent, limit * 3 // 4)
 
 
-def _trim(folder: Path) -> None:
-    """Remove old entries, leaving room for what will be written before the next check."""
+def _trim(folder: Path, room: int) -> None:
+    """Remove old entries. What the limit has beyond `room` is for writes before the next check."""
     entries = []
     for path in folder.iterdir():
         if _OURS.fullmatch(path.name):
             with contextlib.suppress(OSError):
                 status = path.lstat()
                 entries.append((status.st_mtime, -(-status.st_size // _BLOCK) * _BLOCK, path))
-    room = MAX_BYTES * 3 // 4
     for _, size, path in sorted(entries, reverse=True):
         room -= size
         if room < 0:

@@ -4,23 +4,23 @@ import ctypes
 import functools
 import time
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from zeropoint.codegen.llvm.cpu import KERNEL_ARITY, kernel_routine
 from zeropoint.compiler.cpu import ARENA, CONSTANTS, FIRST_ARRAY, SCRATCH, CpuProgram
 from zeropoint.lang import round_up
 from zeropoint.quant import Array, DType, Spec
 from zeropoint.target import system
 
 from . import routines
-from .code import native
 from .executable import Executable
+from .image import Image, link
 from .native import address, allocate, python_function, routine, words
 from .pool import UNLOCK, shared_pool
-from .records import LINE, Job
+from .records import LINE, Call, Job
 
 #: A run shorter than this many cycles keeps the GIL: handing it over would cost more.
 _BRIEF = 5000
@@ -44,7 +44,7 @@ def _builtin_maker() -> Callable[[Array], Callable[..., bool]]:
     memory = allocate_raw(python_function("PyMem_RawCalloc"))(1, ctypes.sizeof(_MethodDefinition))
     definition = _MethodDefinition.from_address(memory)
     definition.name = b"try_run"
-    definition.function, definition.flags = routine(routines.enter).address, _METH_FASTCALL
+    definition.function, definition.flags = routine(routines.enter), _METH_FASTCALL
     new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
         python_function("PyCFunction_NewEx")
     )
@@ -64,7 +64,7 @@ def _process_fields() -> dict[Job, int]:
 
 
 def _canonical(dtype: DType) -> DType:
-    """NumPy's own object for the type, which the native check compares by address."""
+    """The one spelling of the type that the native check accepts: `long`, not `long long`."""
     return np.dtype(dtype.str)
 
 
@@ -75,74 +75,65 @@ class _JobRecord(np.ndarray[Any, Any]):
 
 
 class CpuExecutable(Executable):
-    def __init__(self, program: CpuProgram, threads: int) -> None:
-        self.inputs, self.outputs, self.steps = program.inputs, program.outputs, program.steps
-        self._margin, self._arena_bytes = program.margin, program.arena_bytes
-        self._scratch_bytes = round_up(program.scratch_bytes + program.margin, 8 * LINE)
-        self._threads = program.threads
-        self._most_items = max(map(len, program.phases), default=1)
-        self._pool = shared_pool(threads) if self._threads > 1 else None
+    def __init__(self, program: CpuProgram | Image, threads: int) -> None:
+        self.image = image = program if isinstance(program, Image) else link(program)
+        self.inputs, self.outputs, self.steps = image.inputs, image.outputs, image.steps
+        self._pool = shared_pool(threads) if image.threads > 1 else None
+        self._keeps: list[object] = [self._pool, image]
 
-        functions = {
-            key: native(key, kernel_routine(kernel), KERNEL_ARITY, program.target)
-            for key, kernel in program.kernels.items()
-        }
-        self._constants = allocate(program.constants.size + 2 * self._margin)[self._margin :]
-        program.constants.write(self._constants)
-        self._keeps: list[object] = [self._pool, self._constants, *functions.values()]
-
-        items = [item for phase in program.phases for item in phase]
-        arguments = self._table(program.words)
-        calls = [
-            (functions[call.kernel].address, arguments + 8 * call.words, *call.rectangle)
-            for item in items
-            for call in item
-        ]
+        self._calls = calls = image.calls.copy()
+        calls[:, Call.FUNCTION] = np.array(image.code.addresses)[calls[:, Call.FUNCTION]]
+        calls[:, Call.WORDS] = self._table(image.words) + 8 * calls[:, Call.WORDS]
         parameters = [self._parameter(spec, 0) for spec in self.inputs]
         parameters += [self._parameter(spec, routines.WRITEABLE) for spec in self.outputs]
-        self._calls = calls
-        self._call_steps = [call.step for item in items for call in item]
         self._fields = _process_fields() | {
             Job.PARAMETERS: self._table(parameters),
             Job.PARAMETER_COUNT: len(parameters),
             Job.INPUT_COUNT: len(self.inputs),
-            Job.IN_PLACE: program.in_place,
-            Job.RELEASE_GIL: program.cycles > _BRIEF or self._pool is not None,
+            Job.IN_PLACE: image.in_place,
+            Job.RELEASE_GIL: image.cycles > _BRIEF or self._pool is not None,
             Job.CALLS: self._table(calls),
             Job.CALL_COUNT: len(calls),
         }
         if self._pool is not None:
             self._fields |= {
-                Job.TAKE_PART: routine(routines.take_part).address,
-                Job.ITEMS: self._table([0, *accumulate(map(len, items))]),
-                Job.PHASES: self._table([0, *accumulate(map(len, program.phases))]),
-                Job.PHASE_COUNT: len(program.phases),
+                Job.TAKE_PART: routine(routines.take_part),
+                Job.ITEMS: self._table(image.items),
+                Job.PHASES: self._table(image.phases),
+                Job.PHASE_COUNT: len(image.phases) - 1,
                 Job.POOL: address(self._pool.record),
-                Job.THREADS: self._threads,
+                Job.THREADS: image.threads,
             }
         self.try_run = self._new_job()
         #: One job for each run that has ever overlapped with others.
         self._jobs = [self.try_run]
 
-    def _table(self, rows: Sequence[Any]) -> int:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For the cache only, since an image refers to other entries."""
+        return CpuExecutable, (self.image, self._pool.threads if self._pool else 1)
+
+    def _table(self, rows: ArrayLike) -> int:
         """The address of the rows as words, which live as long as any job."""
-        table = np.array(rows, np.int64)
+        table = np.require(rows, np.int64, "CA")
         self._keeps.append(table)
         return address(table)
 
     def _parameter(self, spec: Spec, flags: int) -> tuple[int, ...]:
-        dtype, flags = id(_canonical(spec.dtype)), flags | routines.C_CONTIGUOUS
+        dtype, flags = routines.type_code(_canonical(spec.dtype)), flags | routines.C_CONTIGUOUS
         return dtype, flags, spec.nbytes, len(spec.shape), self._table(spec.shape)
 
     def _new_job(self) -> Any:
-        scratch = round_up(2 * self._margin + self._arena_bytes, 8 * LINE)
-        memory = allocate(scratch + self._threads * self._scratch_bytes)
+        image, threads = self.image, self.image.threads
+        scratch = round_up(2 * image.margin + image.arena_bytes, 8 * LINE)
+        scratch_bytes = round_up(image.scratch_bytes + image.margin, 8 * LINE)
+        memory = allocate(scratch + threads * scratch_bytes)
+        most_items = int(np.diff(image.phases).max(initial=1))
         stride = round_up(FIRST_ARRAY + len(self.inputs) + len(self.outputs), LINE)
-        record = words(Job.SIZE + self._threads * stride + self._most_items * 2 * LINE)
-        bases = record[Job.SIZE :][: self._threads * stride].reshape(-1, stride)
-        bases[:, CONSTANTS] = address(self._constants)
-        bases[:, ARENA] = address(memory) + self._margin
-        bases[:, SCRATCH] = address(memory) + scratch + np.arange(len(bases)) * self._scratch_bytes
+        record = words(Job.SIZE + threads * stride + most_items * 2 * LINE)
+        bases = record[Job.SIZE :][: threads * stride].reshape(-1, stride)
+        bases[:, CONSTANTS] = address(image.weights.block) + image.margin
+        bases[:, ARENA] = address(memory) + image.margin
+        bases[:, SCRATCH] = address(memory) + scratch + np.arange(threads) * scratch_bytes
         fields = self._fields | {
             Job.BASES: address(bases),
             Job.BASES_STRIDE: stride,
@@ -162,8 +153,7 @@ class CpuExecutable(Executable):
         ticks = address(clock)
         # Between the program's calls go others that read the clock.
         stamps = [
-            (routine(routines.read_clock).address, ticks + 8 * i, 0, 0, 0, 0)
-            for i in range(len(clock))
+            (routine(routines.read_clock), ticks + 8 * i, 0, 0, 0, 0) for i in range(len(clock))
         ]
         calls = np.array([*chain.from_iterable(zip(stamps, self._calls, strict=False)), stamps[-1]])
         job.__self__[[Job.CALLS, Job.CALL_COUNT, Job.POOL]] = address(calls), len(calls), 0
@@ -174,7 +164,7 @@ class CpuExecutable(Executable):
             times.append(time.perf_counter())
         seconds_per_tick = (times[-1] - times[0]) / max(samples[-1][-1] - samples[0][-1], 1)
         durations = np.median(np.diff(samples[1:]), axis=0) * seconds_per_tick
-        return list(np.bincount(self._call_steps, durations, len(self.steps)).tolist())
+        return list(np.bincount(self.image.call_steps, durations, len(self.steps)).tolist())
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if self._pool is not None:

@@ -5,16 +5,16 @@ import ctypes
 import functools
 import inspect
 import mmap
+import sys
 
 import numpy as np
 
 from zeropoint.codegen.llvm.cpu import Routine
-from zeropoint.codegen.llvm.jit import NativeFunction
 from zeropoint.lang import round_up
 from zeropoint.quant import Array
 from zeropoint.target import host_targets
 
-from .code import native
+from .code import Code
 
 _HUGE_PAGE = 2 << 20
 
@@ -39,6 +39,12 @@ def allocate(size: int) -> Array:
     return block[start : start + size]
 
 
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc would keep most of what compiling has used."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def words(count: int) -> Array:
     return allocate(8 * count).view(np.int64)
 
@@ -49,7 +55,10 @@ def python_function(name: str) -> int:
 
 
 @functools.cache
-def routine(emit: Routine) -> NativeFunction:
-    """One of the runtime's routines. They stay loaded, since threads may be inside at exit."""
+def routine(emit: Routine) -> int:
+    """The address of one of the runtime's routines."""
     arity = len(inspect.signature(emit).parameters) - 1
-    return native(emit.__qualname__, emit, arity, host_targets()["generic"])
+    code = Code.of({emit.__qualname__: emit}, arity, host_targets()["generic"])
+    # Never unloaded, not even at exit, when threads may still be inside.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(code))
+    return code.addresses[0]

@@ -38,8 +38,8 @@ class ThreadPool:
                 ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(LOCK)(int(bells[thread]), 1)
             self.record[Pool.LOCK] = LOCK
             self.record[Pool.RUNNING] = 1
-            serve = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(routine(routines.serve).address)
-            wake = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)(routine(routines.wake).address)
+            serve = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(routine(routines.serve))
+            wake = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)(routine(routines.wake))
             crew = _Crew(self.record, bells[1:].tolist())
 
             def dismiss(record: Array = self.record, threads: int = self.threads) -> None:

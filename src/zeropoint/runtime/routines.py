@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from zeropoint.compiler.cpu import FIRST_ARRAY
 from zeropoint.lang import CpuBuilder, Pointer, Value, i32, i64, u8
+from zeropoint.quant import DType
 
 from .records import LINE, Call, Job, Mailbox, Parameter, Pool
 
@@ -23,8 +24,18 @@ def _record(k: CpuBuilder, address: Value) -> Pointer:
     return k.pointer(address, i64)
 
 
-def _array_fields(k: CpuBuilder, array: Value) -> Pointer:
-    return (k.pointer(array, u8) + _HEADER).view(i64)
+def _object_fields(k: CpuBuilder, instance: Value) -> Pointer:
+    return (k.pointer(instance, u8) + _HEADER).view(i64)
+
+
+def type_code(dtype: DType) -> int:
+    """What identifies an element type. An unpickled array has a `dtype` object of its own."""
+    return int.from_bytes(f"{dtype.kind}{dtype.char}{dtype.byteorder}".encode(), "little")
+
+
+def _type_code(k: CpuBuilder, dtype: Value) -> Value:
+    """In NumPy's descriptor, the same three characters follow the header and one pointer."""
+    return _object_fields(k, dtype).load(1) & 0xFFFFFF
 
 
 def _make_calls(k: CpuBuilder, job: Pointer, bases: Pointer, start: Value, stop: Value) -> None:
@@ -159,7 +170,7 @@ def enter(k: CpuBuilder, owner: Value, arguments: Value, count: Value) -> None:
     It runs the job and returns True only if every array is exactly what the kernels assume
     and the job is free. Otherwise it touches nothing and returns False, for Python to sort out.
     """
-    job = _record(k, _array_fields(k, owner).load(_DATA))
+    job = _record(k, _object_fields(k, owner).load(_DATA))
     arrays, parameters = _record(k, arguments), _record(k, job.load(Job.PARAMETERS))
 
     def refuse_if(condition: Value) -> None:
@@ -167,16 +178,16 @@ def enter(k: CpuBuilder, owner: Value, arguments: Value, count: Value) -> None:
             k.finish(k.call(job.load(Job.MAKE_BOOL), 0))
 
     def extent(i: Value) -> tuple[Value, Value]:
-        start = _array_fields(k, arrays.load(i)).load(_DATA)
+        start = _object_fields(k, arrays.load(i)).load(_DATA)
         return start, start + parameters.load(i * Parameter.SIZE + Parameter.BYTES)
 
     refuse_if(count.ne(job.load(Job.PARAMETER_COUNT)))
     with k.loop(count) as i:
-        array, expected = _array_fields(k, arrays.load(i)), parameters + i * Parameter.SIZE
+        array, expected = _object_fields(k, arrays.load(i)), parameters + i * Parameter.SIZE
         refuse_if(array.load(-1).ne(job.load(Job.ARRAY_TYPE)))
         rank, flags = ((array + field).view(i32).load().cast(i64) for field in (_RANK, _FLAGS))
         refuse_if(
-            array.load(_DTYPE).ne(expected.load(Parameter.DTYPE))
+            _type_code(k, array.load(_DTYPE)).ne(expected.load(Parameter.DTYPE))
             | rank.ne(expected.load(Parameter.RANK))
             | (~flags & expected.load(Parameter.FLAGS)).ne(0)
         )

@@ -1,7 +1,8 @@
 """From a routine or kernel in the kernel language to an object file for a CPU."""
 
 import functools
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +12,15 @@ from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Span, Value, bind, i6
 from zeropoint.target import Target
 
 from .arm import NeonBuilder, Sve2Builder
+from .emission import Emission
 from .generic import WORD, GenericBuilder
 from .x86 import AmxBuilder, Avx2Builder, Avx512Builder, Sse2Builder
 
 #: Emits a function's body, given the builder and the function's arguments, all machine words.
 Routine = Callable[..., None]
 
+#: One thread of Python cannot keep more cores busy than this.
+_MOST_EMISSIONS = 8
 _BASELINE_CPU = {"x86_64": "x86-64", "aarch64": "generic"}
 #: Each builder with the feature that calls for it, the most capable first.
 _BUILDERS: dict[str, type[GenericBuilder]] = {
@@ -33,8 +37,7 @@ def builder_class(target: Target) -> type[GenericBuilder]:
     return next((b for feature, b in _BUILDERS.items() if feature in target.features), baseline)
 
 
-@functools.cache
-def target_machine(target: Target, triple: str) -> Any:
+def _new_machine(target: Target, triple: str) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     return binding.Target.from_triple(triple).create_target_machine(
@@ -46,6 +49,10 @@ def target_machine(target: Target, triple: str) -> Any:
     )
 
 
+#: For calls through llvmlite, whose lock lets one thread in at a time.
+_shared_machine = functools.cache(_new_machine)
+
+
 class Module:
     """Functions for one target, on their way to one object file."""
 
@@ -53,7 +60,7 @@ class Module:
         self.target = target
         self.ir = ir.Module()
         self.ir.triple = triple or binding.get_process_triple()
-        self._machine = target_machine(target, self.ir.triple)
+        self._machine = _shared_machine(target, self.ir.triple)
         self.ir.data_layout = str(self._machine.target_data)
 
     def add(self, name: str, routine: Routine, arity: int) -> Any:
@@ -70,6 +77,8 @@ class Module:
     def _optimised(self) -> Any:
         """Kernels arrive tiled and vectorised, so LLVM need only build registers and loops."""
         module = binding.parse_assembly(str(self.ir), binding.create_context())
+        # The context frees the module. Were both garbage in one cycle, it might go first.
+        module._owned = True
         module.verify()
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()
@@ -84,6 +93,24 @@ class Module:
 
     def assembly(self) -> str:
         return str(self._machine.emit_assembly(self._optimised()))
+
+
+def object_files(modules: Iterable[Module], cores: int) -> Iterator[bytes]:
+    """The `object_code` of modules for one target, made while the next ones are being drawn."""
+    if cores == 1:
+        yield from (module.object_code() for module in modules)
+        return
+    pending: deque[Emission] = deque()
+    for module in modules:
+        parsed = module._optimised()
+        if len(pending) > min(cores, _MOST_EMISSIONS):
+            yield pending[0].result()
+            machine = pending.popleft().machine
+        else:
+            machine = _new_machine(module.target, module.ir.triple)
+        pending.append(Emission(machine, parsed))
+    while pending:
+        yield pending.popleft().result()
 
 
 KERNEL_ARITY = 6

@@ -1,25 +1,36 @@
 """Load object files into this process."""
 
 import functools
-import itertools
-from typing import Any
+import sys
+from collections.abc import Iterable
 
 from llvmlite import binding
 
-_serial = itertools.count()
-
 
 @functools.cache
-def _session() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler()
+def loadable_triple() -> str:
+    """The triple of the objects that `Library` takes. LLVM's loader wants ELF on Windows too."""
+    return str(binding.get_process_triple()) + "-elf" * (sys.platform == "win32")
 
 
-class NativeFunction:
-    """A function's machine code, which stays loaded for as long as this object lives."""
+class Library:
+    """Machine code, which stays loaded for as long as this object lives.
 
-    def __init__(self, object_code: bytes, name: str) -> None:
-        library = binding.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-        self._tracker = library.export_symbol(name).link(_session(), f"zeropoint{next(_serial)}")
-        self.address: int = self._tracker[name]
+    This is MCJIT, since ORC gives each object pages of its own and never frees all of them.
+    """
+
+    def __init__(self, object_files: Iterable[bytes]) -> None:
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        # An engine can only be made around a module, though it has nothing to compile.
+        empty = binding.parse_assembly("")
+        empty.triple = loadable_triple()
+        machine = binding.Target.from_triple(loadable_triple()).create_target_machine()
+        self._engine = binding.create_mcjit_compiler(empty, machine)
+        self._engine.remove_module(empty)
+        for code in object_files:
+            self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        return int(self._engine.get_function_address(symbol))

@@ -4,7 +4,6 @@ import heapq
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -15,7 +14,7 @@ from zeropoint.loaders.limits import MAX_NODES, check_limit, check_shape
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array
 
-from .tensors import TYPES, TensorReader, element_type, type_name
+from .tensors import TYPES, Folder, TensorReader, element_type, type_name
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class File:
     metadata: Metadata
 
 
-def parse(data: bytes, folder: Path | None) -> File:
+def parse(data: bytes, folder: Folder) -> File:
     try:
         model = onnx.ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:

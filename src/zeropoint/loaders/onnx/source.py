@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -17,13 +16,13 @@ from .folding import fold_quantization
 from .lowering import Codes
 from .operators import LOWERINGS
 from .parsing import File, FileNode, parse
-from .tensors import TYPES, type_name
+from .tensors import TYPES, Folder, type_name
 
 #: A later opset may change what an operator means.
 NEWEST_OPSET = 29
 
 
-def read_onnx(data: bytes, folder: Path | None) -> "OnnxSource":
+def read_onnx(data: bytes, folder: Folder) -> "OnnxSource":
     """`folder` holds the model's external data; without one, such data is an error."""
     return OnnxSource(parse(data, folder))
 

@@ -1,14 +1,19 @@
 """The element types of ONNX, and the contents of its tensors."""
 
 import math
-from pathlib import Path
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from zeropoint.errors import ModelError
 from zeropoint.loaders.limits import MAX_FILE_BYTES, check_limit, check_shape
+from zeropoint.loaders.snapshot import Snapshot
 from zeropoint.quant import Array, DType
+
+#: Finds a file of external data by its location. A model given as bytes has none.
+Folder: TypeAlias = Callable[[str], Snapshot] | None
 
 #: The types that a graph can hold.
 TYPES = frozenset(
@@ -35,7 +40,7 @@ def type_name(dtype: DType) -> str:
 class TensorReader:
     """Reads tensors from a model's own bytes, or from files in its folder."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._external_bytes = 0
 
@@ -51,36 +56,25 @@ class TensorReader:
 
     def _external(self, proto: TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in proto.external_data}
-        path = self._locate(entries.get("location", ""))
-        offset = int(entries.get("offset", 0))
-        available = path.stat().st_size - offset
+        location = entries.get("location", "")
+        if self._folder is None:
+            raise ModelError(
+                f"its external data is in {location!r}, so load the model from its path, "
+                "not from bytes"
+            )
+        file, offset = self._folder(location), int(entries.get("offset", 0))
+        available = len(file) - offset
         # Only the length tells the size of the types that share a byte.
         needed = math.prod(proto.dims) * dtype.itemsize if dtype in TYPES else None
         length = int(entries.get("length", available if needed is None else needed))
         if needed not in (None, length):
             raise ModelError(f"its shape takes {needed:,} bytes, but its length is {length:,}")
         if offset < 0 or not 0 <= length <= available:
-            raise ModelError(f"{path.name} does not hold {length:,} bytes at offset {offset:,}")
+            raise ModelError(f"{location} does not hold {length:,} bytes at offset {offset:,}")
         self._external_bytes += length
         check_limit("bytes of external data", self._external_bytes, MAX_FILE_BYTES)
-        with path.open("rb") as file:
-            file.seek(offset)
-            data = file.read(length)
+        data = file[offset : offset + length]
         if dtype in TYPES:
             return np.frombuffer(data, dtype).reshape(proto.dims)
         inline = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
         return numpy_helper.to_array(inline)
-
-    def _locate(self, location: str) -> Path:
-        if self._folder is None:
-            raise ModelError(
-                f"its external data is in {location!r}, so load the model from its path, "
-                "not from bytes"
-            )
-        folder = self._folder.resolve()
-        path = (folder / location).resolve()
-        if Path(location).is_absolute() or not path.is_relative_to(folder):
-            raise ModelError(f"its external data {location!r} lies outside the model's folder")
-        if not path.is_file():
-            raise ModelError(f"its external data {location!r} is not a file in {folder}")
-        return path
