@@ -58,6 +58,34 @@ def test_a_bad_file_in_a_folder_loses_no_other_result(zeropoint, photos):
     assert "skipped 1 file" in done.err and "1 of 3 inputs failed" in done.err
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--labels two.txt", "has 2 labels"), ("--mean 1,2", "with 3 channel(s)")],
+)
+def test_options_that_fit_no_picture_stop_a_folder_at_once(zeropoint, photos, options, message):
+    Path("two.txt").write_text("yes\nno\n")
+    done = zeropoint(f"run colours.tflite photos {options}")
+    assert (done.status, done.out, done.err.count(message)) == (2, "", 1)
+
+
+def test_a_terminal_gets_a_progress_bar(zeropoint, photos, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    done = zeropoint("run colours.tflite photos")
+    assert "3/3" in done.err and len(done.records) == 3
+
+
+def test_options_without_effect_are_mentioned(zeropoint):
+    np.save("pair.npy", np.zeros((2, 8, 8, 3), np.uint8))
+    done = zeropoint("run colours.tflite pair.npy --labels colours.txt --normalize unit")
+    assert done.status == 0 and "--labels is not used" in done.err and "as it is" in done.err
+
+
+def test_size(zeropoint):
+    record = zeropoint("run colours.tflite green.png --size 12x6 --draft --json").json
+    assert "resized to 12×6" in record["preprocessing"]
+    assert record["outputs"][0]["values"] == [10, 200, 30]
+
+
 def test_a_folder_s_results_go_to_files(zeropoint, photos):
     assert zeropoint("run colours.tflite photos -o out/all.jsonl --draw photos/drawn").out == ""
     assert len(list(map(json.loads, Path("out/all.jsonl").read_text().splitlines()))) == 3
@@ -113,6 +141,7 @@ def test_regions_are_listed_and_drawn(zeropoint):
         ("colours.tflite objects.npy", "cannot read the arrays"),
         ("colours.tflite green.png --labels cut.tflite", "cut.tflite"),
         ("colours.tflite green.png --mean x", "--mean takes one number"),
+        ("colours.tflite green.png --size big", "--size takes a width and a height"),
         ("colours.tflite green.png --threads 0", "threads must be"),
         ("colours.tflite green.png -o green.png", "green.png is an input"),
         ("colours.tflite green.png -o colours.txt/out.npy", "cannot write"),

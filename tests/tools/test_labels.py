@@ -27,6 +27,10 @@ def read(tmp_path):
         '2,émeu\n0,cat\n1,"sea lion"\n',
         "1. cat\n2. sea lion\n3. émeu\n",
         "0: 'cat',\n1: 'sea lion',\n2: 'émeu'\n",
+        "{0: 'cat',\n 1: 'sea lion',\n 2: 'émeu'}\n",
+        '"index","name"\n"0","cat"\n"1","sea lion"\n"2","émeu"\n',
+        "id;name;\n0;cat;\n1;sea lion;\n;;\n2;émeu;\n",
+        "cat\nsea lion\némeu\n\nand 255 marks pixels\nto ignore.\n",
         "background\ncat\nsea lion\némeu\n",
     ],
 )
@@ -44,6 +48,20 @@ def test_text_as_people_save_it(read, text):
 )
 def test_json(read, text):
     assert read(text, "labels.json").fitted(3) == ANIMALS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\nsea lion\némeu",
+        "???\ncat\nsea lion\némeu",
+        "0 __background__\n1 cat\n2 sea lion\n3 émeu",
+        "1 cat\n2 sea lion\n3 émeu",
+        "cat\r\r\nsea lion\r\r\némeu\r\r\n",
+    ],
+)
+def test_a_detector_counts_from_the_first_object(read, text):
+    assert read(text).of_objects() == ANIMALS
 
 
 def test_indices_may_have_gaps(read):

@@ -43,6 +43,11 @@ def test_greys(greys, file_format):
     np.testing.assert_array_equal(pixels(data), np.dstack([GREYS] * 3))
 
 
+def test_a_draft_keeps_the_pixels_that_the_model_needs():
+    data = saved(Image.new("RGB", (800, 400), "red"), "JPEG")
+    assert decode(identify(data), at_least=60).size == (200, 100)
+
+
 def test_transparent_pixels_are_white():
     rgba = Image.fromarray(np.uint8([[[9, 9, 9, 0], [0, 0, 0, 51], [1, 2, 3, 255]]]))
     assert pixels(saved(rgba)).tolist() == [[[255] * 3, [204] * 3, [1, 2, 3]]]
@@ -102,8 +107,9 @@ def test_pixels_become_values(target_input, expected, words):
 def test_nothing_is_guessed():
     with pytest.raises(zp.Error, match="takes float32, so say how"):
         entry((1, 8, 8, 3), "float32")
-    with pytest.raises(zp.Error, match="not a picture"):
-        entry((1, 640), "int8")
+    for shape in ((1, 640), (1, 1, 257)):
+        with pytest.raises(zp.Error, match="not a picture"):
+            entry(shape, "int8")
     with pytest.raises(zp.Error, match="1 channel"):
         entry((1, 8, 8, 1), "float32", PRESETS["imagenet"])
     with pytest.raises(zp.Error, match="multiply them by 255"):

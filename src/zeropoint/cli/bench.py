@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from zeropoint.errors import InvalidValueError
-from zeropoint.quant import Spec
 from zeropoint.runtime.cpu import CpuExecutable
 from zeropoint.target import resolve_target, system
 from zeropoint.tools.contest import OURS, hold_contest, sample_inputs, with_batch
@@ -16,7 +15,7 @@ from zeropoint.tools.peers import PEERS, choose_peers
 from zeropoint.tools.timing import Timing, duration
 
 from . import options
-from .inspect import step_record
+from .inspect import step_cells, step_record
 from .output import bar, say, table, to_json
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99}
@@ -100,16 +99,14 @@ def _show_steps(steps: list[dict[str, Any]]) -> None:
     rows = [
         (
             i,
-            step["kernel"],
-            " + ".join(step["nodes"]),
-            Spec(step["shape"], step["dtype"]),
+            *step_cells(step),
             duration(step["seconds"]),
             f"{step['seconds'] / sum(times):.1%}",
-            bar(step["seconds"] / max(times)),
+            bar(step["seconds"] / max(times), 10),
         )
         for i, step in enumerate(steps)
     ]
-    table([">#", "kernel", "nodes", "result", ">one thread", ">share", ""], rows)
+    table([">#", "kernel", "nodes", "result", ">1 thread", ">share", ""], rows)
     say()
 
 

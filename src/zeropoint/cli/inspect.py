@@ -8,6 +8,7 @@ import typer
 from zeropoint.compiler.explanation import Explanation, Step
 from zeropoint.errors import InvalidValueError, UnsupportedError
 from zeropoint.loaders.source import TensorInfo
+from zeropoint.quant import Spec
 
 from . import options
 from .output import FINDINGS, say, table, to_json, warn
@@ -53,9 +54,15 @@ def inspect(
         rows = [("input", info) for info in inputs] + [("output", info) for info in outputs]
         edges = [(role, info.name, info, info.quant or "") for role, info in rows]
         table([""] * 4, edges + [("signature", name) for name in signatures], header=False)
-        if unsupported or steps:
-            for line in f"\n{UnsupportedError(*unsupported) if unsupported else steps}".split("\n"):
-                say(line)
+        if steps:
+            say()
+            cells = [(i, *step_cells(step_record(s)), s.reason) for i, s in enumerate(steps)]
+            table([">#", "kernel", "nodes", "result", "reason"], cells)
+        if unsupported:
+            say()
+            say("Not supported:")
+            for reason in unsupported:
+                say(f"  {reason}")
     if unsupported:
         raise typer.Exit(FINDINGS)
 
@@ -69,6 +76,10 @@ def step_record(step: Step) -> dict[str, Any]:
         "shape": step.spec.shape,
         "dtype": step.spec.dtype,
     }
+
+
+def step_cells(step: dict[str, Any]) -> tuple[object, ...]:
+    return step["kernel"], " + ".join(step["nodes"]), Spec(step["shape"], step["dtype"])
 
 
 def _tensor_record(info: TensorInfo) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from zeropoint.errors import InvalidValueError
 
 #: Exit statuses, as `diff` has them: the command worked but found something; it could not work.
 FINDINGS, TROUBLE = 1, 2
+_SHORT_CELL = 22
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -36,15 +37,20 @@ def to_json(content: Any, indent: int | None = 2) -> str:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], header: bool = True) -> None:
-    """A heading that starts with ">" aligns its column to the right."""
+    """A heading that starts with ">" aligns its column to the right.
+
+    On a narrow terminal only the columns with long cells wrap.
+    """
+    cells = [[printable(cell) for cell in row] for row in rows]
     grid = Table(box=None, pad_edge=False, show_header=header, header_style="bold")
-    for heading in headings:
+    for i, heading in enumerate(headings):
         if heading.startswith(">"):
             grid.add_column(heading[1:], justify="right", no_wrap=True)
         else:
-            grid.add_column(heading, overflow="fold")
-    for row in rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
+            short = all(len(cell) <= _SHORT_CELL for row in cells for cell in row[i : i + 1])
+            grid.add_column(heading, overflow="fold", no_wrap=short)
+    for row in cells:
+        grid.add_row(*map(Text, row))
     console = Console(width=None if sys.stdout.isatty() else 10_000)
     with console.capture() as captured:
         console.print(grid)

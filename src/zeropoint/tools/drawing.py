@@ -37,7 +37,7 @@ def draw(picture: Image.Image | None, findings: Record, regions: Array | None) -
         caption(xs[0], ys[0], found, f"{found['score']:.2f}")
     legend = [found for found in findings.get("regions", ()) if found["class"] != 0]
     for row, found in enumerate(legend):
-        caption(0, 1.4 * unit * row, found, f"{found['share']:.0%}")
+        caption(0, 1.4 * unit * row, found, f"{found['share']:.1%}")
     for row, found in enumerate(findings.get("classes", ())[:1]):
         caption(0, 1.4 * unit * row, found, f"{found['score'] or 0:.2f}")
     return canvas

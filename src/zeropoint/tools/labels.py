@@ -1,5 +1,6 @@
 """Class names, from label files as people have them."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -10,7 +11,8 @@ from zeropoint.errors import InvalidValueError
 
 from .misfit import MisfitError
 
-_INDEXED = re.compile(r"(\d{1,9})(?:\s*[:,;=)]|\.?\s)\s*(.*)")
+_INDEXED = re.compile(r'"?(\d{1,9})(?:\.0)?"?(?:\s*[:,;=)]|\.?\s)\s*(.*)')
+_HEADER = re.compile(r'"?(index|idx|id|class(.?id)?)"?[,;\t]', re.IGNORECASE)
 _IMAGENET_CLASSES = 1000
 _BACKGROUND = ("background", "unlabeled", "???", "")
 
@@ -46,7 +48,9 @@ class Labels:
         listed = [self.names[index] for index in sorted(self.names)]
         if not has_gaps:
             if len(listed) != classes:
-                listed = [name for name in listed if name]
+                # Blank lines are then no placeholders, but spacing, or the start of a remark.
+                paragraph = list(itertools.takewhile(bool, listed))
+                listed = paragraph if len(paragraph) == classes else list(filter(None, listed))
             # ImageNet models and their lists come with and without a first class for background.
             if (len(listed), classes) == (_IMAGENET_CLASSES, _IMAGENET_CLASSES + 1):
                 listed.insert(0, "background")
@@ -71,7 +75,9 @@ def _is_background(name: str) -> bool:
 def _from_lines(text: str) -> dict[int, str]:
     if braced := re.fullmatch(r"\s*\{(.*)\}\s*", text, re.DOTALL):  # A Python dict, printed.
         text = braced[1]
-    lines = [line.strip() for line in text.rstrip().splitlines()]
+    lines = [line.strip().rstrip(",;") for line in text.rstrip().splitlines()]
+    if lines and _HEADER.match(lines[0]):
+        del lines[0]
     if not any(lines[1::2]):  # Double spacing, as CR CR LF gives.
         lines = lines[::2]
     matches = [_INDEXED.fullmatch(line) for line in lines if line]
@@ -83,7 +89,7 @@ def _from_lines(text: str) -> dict[int, str]:
 
 
 def _unquoted(names: Iterable[tuple[int, str]]) -> dict[int, str]:
-    return {index: re.sub(r"""^(["'])(.*)\1,?$""", r"\2", name) for index, name in names}
+    return {index: re.sub(r"""^(["'])(.*)\1$""", r"\2", name) for index, name in names}
 
 
 def _from_json(text: str) -> dict[int, str]:
