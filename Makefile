@@ -23,7 +23,7 @@ MACHINES ?= cascadelake cortex-a53 neoverse-n1 max sve-128 sve-256
 # make and the shell leave ~ alone in MODEL=~/net.tflite once it is quoted.
 path = "$(patsubst ~/%,$(HOME)/%,$(1))"
 
-.PHONY: run test test-emulated test-install lint format clean
+.PHONY: run test test-emulated test-arm-python test-install lint format clean
 .DELETE_ON_ERROR:
 
 run: $(VENV)/.base $(NEEDS_DEMO)
@@ -36,6 +36,11 @@ test-emulated: $(VENV)/.dev
 	for machine in $(MACHINES); do \
 		$(BIN)/python -m pytest -n auto -p tests.emulation --machine $$machine tests/kernels || exit; \
 	done
+
+# The installed package under Debian's arm64 Python, in qemu.
+test-arm-python: $(VENV)/.base $(DEMO)/shapes.onnx
+	PYTHON="$(abspath $(BIN))/python" tests/emulation/arm-python.sh build/arm64
+	QEMU_CPU=neoverse-n1 build/arm64/python tests/emulation/installed.py neon-dotprod $(DEMO)/shapes.onnx
 
 # A wheel, and then the last commit, each run a model from elsewhere with no extra installed.
 test-install: $(DEMO)/shapes.onnx

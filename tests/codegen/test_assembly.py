@@ -1,12 +1,12 @@
 """The hot loops use the intended instructions, keep their sums in registers, and run near peak."""
 
 import re
-import shutil
 import subprocess
 
 import numpy as np
 import pytest
 
+from tests.emulation.machines import require_tools
 from tests.support import new_input
 from zeropoint.codegen.llvm.cpu import KERNEL_ARITY, Module, kernel_routine
 from zeropoint.compiler.cpu import compile_for_cpu
@@ -17,6 +17,8 @@ from zeropoint.quant import Quantization
 from zeropoint.target import portable_target
 from zeropoint.target.targets import TARGETS
 
+#: Older versions have no true models of the Neoverse cores.
+ANALYSER = "llvm-mca-22"
 QUANT = Quantization(0.05, -128)
 #: A label, then lines without one, up to a branch back to it.
 INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?\t\w.*\1\n)", re.MULTILINE)
@@ -135,11 +137,9 @@ def test_small_cores_look_up_with_sve2():
 )
 def test_the_matrix_loop_in_llvm_mca(name, instruction, cpu, peak, share):
     """`peak` is the instructions that the core can start each cycle. Run with -s for the shares."""
-    analyser = shutil.which("llvm-mca-22")
-    if analyser is None:
-        pytest.skip("needs llvm-mca-22, whose models match the LLVM that generates the code")
+    require_tools(ANALYSER)
     loop, rounds = hot_loop(convolution(*LAYERS[0]), name, instruction), 100
-    command = analyser, "-mtriple=aarch64", f"-mcpu={cpu}", f"-iterations={rounds}"
+    command = ANALYSER, "-mtriple=aarch64", f"-mcpu={cpu}", f"-iterations={rounds}"
     report = subprocess.check_output(command, input=loop, text=True)
     cycles = int(re.search(r"Total Cycles: +(\d+)", report)[1]) / rounds
     reached = count(instruction, loop) / cycles / peak

@@ -8,8 +8,6 @@ for a CPU that the host cannot stand in for is exported, and run by qemu.
 
 import os
 
-import pytest
-
 from zeropoint.runtime import cache
 from zeropoint.runtime.cpu import CpuExecutable
 from zeropoint.target import host
@@ -23,11 +21,13 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     machine = MACHINES[config.getoption("machine")]
-    if problem := machine.missing():
-        raise pytest.UsageError(problem)
     if not machine.native:
         CpuExecutable.__new__ = lambda cls, program, threads: machine.executable(program)
         cache.remember = lambda key, value: None
     host.host_cpu = lambda: machine.cpu
     host.host_targets.cache_clear()
     os.environ.setdefault("ZEROPOINT_TARGET", machine.target.name)
+
+
+def pytest_runtest_setup(item):
+    MACHINES[item.config.getoption("machine")].require()

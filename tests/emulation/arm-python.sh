@@ -27,6 +27,7 @@ chmod +x python
 
 version=$(./python -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 rm -rf site wheel
-python -m pip wheel --quiet --no-deps --wheel-dir wheel "$project"
-python -m pip install --quiet --target site --python-version "$version" --only-binary :all: \
-    --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 wheel/*.whl
+"${PYTHON:-python3}" -m pip wheel --quiet --no-deps --wheel-dir wheel "$project"
+"${PYTHON:-python3}" -m pip install --quiet --target site --python-version "$version" \
+    --only-binary :all: --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
+    wheel/*.whl

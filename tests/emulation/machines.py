@@ -29,6 +29,13 @@ TRIPLE = "aarch64-unknown-linux-gnu"
 COMPILER, LINKER, QEMU = "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-ld", "qemu-aarch64"
 
 
+def require_tools(*programs):
+    """Without these programs a test skips, but in CI it fails."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop(f"needs {', '.join(missing)}; .ci/run lists the packages")
+
+
 @dataclass(frozen=True)
 class Machine:
     cpu: Cpu
@@ -44,24 +51,18 @@ class Machine:
         """Whether the host can stand in. For SVE it cannot, since the vector length matters."""
         return self.cpu.features <= HOST.features - {"sve"}
 
-    def missing(self):
-        """Why programs cannot run on this machine, if they cannot."""
-        if self.native:
-            return None
-        if self.qemu is None:
-            return f"this CPU lacks {', '.join(sorted(self.cpu.features - HOST.features))}"
-        if not all(map(shutil.which, (COMPILER, LINKER, QEMU))):
-            return "install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
-        return None
-
     def require(self):
-        """Skip the test if the machine is missing; but CI must have all that qemu can give."""
-        if problem := self.missing():
-            (pytest.fail if self.qemu and os.environ.get("CI") else pytest.skip)(problem)
+        """Skip the test unless the host or qemu can run this machine's code."""
+        if self.native:
+            return
+        if self.qemu is None:
+            pytest.skip(f"this CPU lacks {', '.join(sorted(self.cpu.features - HOST.features))}")
+        require_tools(COMPILER, LINKER, QEMU)
 
-    def command(self, program):
-        """The command line that runs a program for Arm Linux."""
-        return [QEMU, "-cpu", self.qemu, "-L", "/usr/aarch64-linux-gnu", str(program)]
+    @property
+    def emulator(self):
+        """The start of a command line that runs a program for Arm Linux."""
+        return QEMU, "-cpu", self.qemu, "-L", "/usr/aarch64-linux-gnu"
 
     def executable(self, program):
         return CpuExecutable(program, 1) if self.native else EmulatedExecutable(program, self)
@@ -78,9 +79,10 @@ MACHINES = {
     "neoverse-n1": _machine("neon-dotprod", "neoverse-n1", "neoverse-n1"),
     "max": _machine("neon-i8mm", "generic", "max,sve=off,sme=off"),
     "sve-128": _machine("sve2", "neoverse-v2", "max,sve-default-vector-length=16"),
+    "sve-256": _machine("sve2", "neoverse-v2", "max,sve-default-vector-length=32"),
     "cortex-a510": _machine("sve2", "cortex-a510", "max,sve-default-vector-length=16"),
-    # No such CPU exists, but this form of the target has the most to get wrong on a wider one.
-    "sve-256": _machine("sve2", "cortex-a510", "max,sve-default-vector-length=32"),
+    # An object that was exported on such a core may travel to a wider one.
+    "cortex-a510-256": _machine("sve2", "cortex-a510", "max,sve-default-vector-length=32"),
 }
 
 _serial = itertools.count()
@@ -139,6 +141,13 @@ class EmulatedExecutable(Executable):
         subprocess.run(link, check=True)
         entry.unlink()
 
+    def try_run(self, *arrays):
+        found = [(a.shape, a.dtype) if isinstance(a, np.ndarray) else None for a in arrays]
+        fits = found == [(spec.shape, spec.dtype) for spec in (*self.inputs, *self.outputs)]
+        if fits:
+            self.run(arrays[: len(self.inputs)], arrays[len(self.inputs) :])
+        return fits
+
     def run(self, inputs, outputs):
         path = bytes(self._library) + b"\0"
         counts = len(path), next(self._at_end), self._workspace_bytes, len(inputs), len(outputs)
@@ -154,7 +163,7 @@ class EmulatedExecutable(Executable):
     def _ask(self, request, size):
         with self._lock:
             process = self._processes.pop(self._machine, None) or subprocess.Popen(
-                self._machine.command(_runner()),
+                [*self._machine.emulator, _runner()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd=_folder(),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import zeropoint as zp
-from tests.emulation.machines import COMPILER, HOST, MACHINES
+from tests.emulation.machines import COMPILER, HOST, MACHINES, require_tools
 from tests.support import data_file, random_array
 from tests.tflite_writer import Writer
 from zeropoint.api.export import export
@@ -43,13 +43,9 @@ def reference_calls(name):
     return [(inputs, model.run(*inputs)) for inputs in feeds]
 
 
-def check_model(name, folder, target, machine=None):
+def check_model(name, folder, target, compiler="gcc", emulator=()):
     export(data_file("models", name), folder / "net.o", target=target)
-    if machine is None or machine.native:
-        command = [link(DRIVER, folder)]
-    else:
-        command = machine.command(link(DRIVER, folder, COMPILER))
-    calls = reference_calls(name)
+    command, calls = [*emulator, link(DRIVER, folder, compiler)], reference_calls(name)
     command += [str(array.nbytes) for arrays in calls[0] for array in arrays]
     feed = b"".join(array.tobytes() for inputs, _ in calls for array in inputs)
     answer = subprocess.run(command, input=feed, stdout=subprocess.PIPE, check=True).stdout
@@ -61,10 +57,19 @@ def test_a_model_on_each_target_of_the_host(tmp_path, target):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("machine", [name for name in MACHINES if MACHINES[name].qemu])
+@pytest.mark.parametrize("machine", ["cortex-a53", "neoverse-n1", "max", "sve-128", "sve-256"])
 def test_models_on_arm(tmp_path, machine, name):
-    MACHINES[machine].require()
-    check_model(name, tmp_path, MACHINES[machine].target.name, MACHINES[machine])
+    machine = MACHINES[machine]
+    machine.require()
+    tools = () if machine.native else (COMPILER, machine.emulator)
+    check_model(name, tmp_path, machine.target.name, *tools)
+
+
+@pytest.mark.skipif(HOST.arch != "x86_64", reason="needs a C library for x86")
+@pytest.mark.parametrize(("target_name", "cpu"), [("generic", "qemu64"), ("avx2", "Haswell")])
+def test_older_x86_cpus_meet_no_instruction_that_they_lack(tmp_path, target_name, cpu):
+    require_tools("qemu-x86_64")
+    check_model(MODELS[1], tmp_path, target_name, emulator=("qemu-x86_64", "-cpu", cpu))
 
 
 def test_a_stateful_model_keeps_its_state_in_the_callers_block(tmp_path):
@@ -113,6 +118,12 @@ def test_each_system_gets_its_own_object_format(tmp_path, name, triple, start):
     assert result.object_file.read_bytes().startswith(start)
 
 
+def test_missing_folders_are_made_and_a_file_in_the_way_is_named(tmp_path):
+    header = export(relu_model(), tmp_path / "build" / "net.o").header_file
+    with pytest.raises(zp.Error, match=r"cannot write .*net\.h"):
+        export(relu_model(), header / "net.o")
+
+
 def test_free_sizes_must_be_given(tmp_path):
     model = relu_model((None, None))
     with pytest.raises(zp.Error, match=r"one shape for each input \('x': int8\[\?,\?\]\)"):
@@ -125,7 +136,6 @@ def test_free_sizes_must_be_given(tmp_path):
     ("output", "options", "message"),
     [
         ("net.h", {}, r"must end in \.o"),
-        ("missing/net.o", {}, "cannot write .*missing"),
         ("net.o", {"target": "mmx"}, "unknown target"),
         ("net.o", {"target": "neon", "triple": "x86_64-linux-gnu"}, "is for aarch64"),
         ("net.o", {"target": "amx", "triple": "x86_64-pc-windows-msvc"}, "needs Linux"),

@@ -64,6 +64,7 @@ def export(
     )
     declarations, object_code = header(code, triple, *ports), code.object_code(triple)
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(object_code)
         path.with_suffix(".h").write_text(declarations, "ascii")
     except OSError as error:

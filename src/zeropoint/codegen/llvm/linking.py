@@ -33,7 +33,9 @@ def static_data(k: GenericBuilder, content: bytes, *, writable: bool = False) ->
     """Bytes that the object file holds, aligned to a cache line."""
     module, kind = k.function.module, ir.ArrayType(llvm_type(u8), len(content))
     data = ir.GlobalVariable(module, kind, module.get_unique_name("data"))
-    data.initializer = ir.Constant(kind, bytearray(content))
+    # llvmlite would escape the bytes one by one, which takes seconds for a large model.
+    escaped = ("\\" + content.hex("\\")) if content else ""
+    data.initializer = ir.FormattedConstant(kind, f'c"{escaped}"')
     data.global_constant, data.linkage, data.align = not writable, "internal", 64
     return Pointer(k, k.ir.bitcast(data, POINTER), u8)
 
