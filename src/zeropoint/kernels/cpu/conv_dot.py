@@ -16,6 +16,9 @@ from .conv_results import add_neighbours
 #: Per cycle, about what the cores of every target manage: products, loads, and bytes from the
 #: second-level cache.
 _PRODUCTS, _LOADS, _FAR_BYTES = 2, 1.6, 32
+#: The cycles that a load takes from the products on Arm cores, many of which start few
+#: instructions at once.
+_NARROW_LOAD = 0.4
 #: The cycles until a sum can take its next product.
 _LATENCY = 4
 #: The registers of sums whose finishing a core can hold back while it starts on the next block.
@@ -100,6 +103,8 @@ class DotEngine(Engine):
     @property
     def _step_cycles(self) -> float:
         loads = self.width // self.lanes + self.height / (self.unroll if self.by_lane else 1)
+        if self.by_lane:
+            return max(self._registers / _PRODUCTS + loads * _NARROW_LOAD, _LATENCY)
         # Among equals, the block with fewer loads leaves more room for everything else.
         return max(self._registers / _PRODUCTS, loads / _LOADS, _LATENCY) + loads / 50
 
@@ -249,7 +254,8 @@ class WideningEngine(DotEngine):
     @property
     def _step_cycles(self) -> float:
         """Two instructions make a product, and spreading takes one of its own."""
-        return max((2 * self._registers + self.height) / _PRODUCTS, _LATENCY)
+        products = (2 * self._registers + self.height) / _PRODUCTS
+        return max(products + self.width // self.lanes * _NARROW_LOAD, _LATENCY)
 
 
 @dataclass(frozen=True)
@@ -282,10 +288,11 @@ class SquareEngine(DotEngine):
     def blocks(cls, target: Target, dot: Dot, runs: int, run: int) -> Iterator["SquareEngine"]:
         deep = replace(dot, depth=2 * dot.depth)
         steps = ceil_div(run, deep.depth)
-        for height, width in ((6, 16), (4, 16), (2, 16), (8, 8), (4, 8)):
-            # The largest block leaves no registers for a second step's activations.
-            unroll = 2 if steps >= 4 and height * width < 96 else 1
-            yield cls(deep, height, width, runs, steps, deep.depth, 4, unroll, by_lane=True)
+        unroll = 2 if steps >= 4 else 1
+        for height, width in product((2, 4, 6, 8), range(24, 0, -4)):
+            # Beside the sums are two steps' activations, and some weights.
+            if height * width // 4 + height + 4 <= target.registers:
+                yield cls(deep, height, width, runs, steps, deep.depth, 4, unroll, by_lane=True)
 
     @property
     def _finishing(self) -> float:
@@ -295,8 +302,8 @@ class SquareEngine(DotEngine):
     @property
     def _step_cycles(self) -> float:
         """Joining two pixels' activations takes the place of a product."""
-        loads = self.width / 2 + self.height
-        return max((self._registers + self.height / 2) / _PRODUCTS, loads / _LOADS, _LATENCY)
+        loads = self.width / 2 + self.height / self.unroll
+        return max((self._registers + self.height / 2) / _PRODUCTS + loads * _NARROW_LOAD, _LATENCY)
 
     def _starts(self, bias: Pointer) -> list[list[Value]]:
         pairs = [bias.load(column, 2).repeat(4) for column in range(0, self.width, 2)]
@@ -318,12 +325,9 @@ class SquareEngine(DotEngine):
         filters: Pointer,
         count: int,
     ) -> None:
-        activations = self._words(pixels)
+        rows = [pixel.view(self.word).load(0, self.unroll) for pixel in pixels]
         for step in range(count):
-            pairs = [
-                k.concat([activations(row, step), activations(row + 1, step)])
-                for row in range(0, self.height, 2)
-            ]
+            pairs = [k.concat(rows[i : i + 2])[step :: self.unroll] for i in range(0, len(rows), 2)]
             for column, squares in enumerate(zip(*totals, strict=True)):
                 weights = filters.load((step * self.width + 2 * column) * self.step, 2 * self.step)
                 for total, pair in zip(squares, pairs, strict=True):
