@@ -4,8 +4,11 @@ import contextlib
 import functools
 import importlib
 import threading
+import time
 import uuid
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +16,10 @@ from .api.model import Model
 from .api.versions import Recipe, Versions
 from .errors import DeviceError
 from .tools.prediction import in_order
+
+#: A task costs Dask some milliseconds, many runs' worth, so samples travel in parcels of about
+#: this much work. The size stays below that at which Dask warns of a large graph.
+_PARCEL_SECONDS, _PARCEL_BYTES = 0.1, 4 << 20
 
 
 def map_model(
@@ -30,17 +37,32 @@ def map_model(
     """
     recipe = model.versions.recipe
     recipe = recipe.changed(threads=recipe.options.threads or 1)
-    name = f"zeropoint-{uuid.uuid4().hex}"
-    # Derived here, since Dask is an extra. Dask sends a class that it cannot import by value.
-    plugin = type("ResidentModel", (_Resident, _distributed().WorkerPlugin), {})
-    client.register_plugin(plugin(recipe), name=name)
-    try:
-        window = 8 * max(2, sum(client.nthreads().values()))
-        task = functools.partial(_apply, name, function)
-        yield from in_order(lambda x: client.submit(task, _Sealed(x), pure=False), samples, window)
-    finally:
-        with contextlib.suppress(OSError):
-            client.unregister_worker_plugin(name)
+    count = 1
+
+    def parcels() -> Iterator[list[bytes]]:
+        # Pickled here, since Dask would search a sample's lists and dicts for other tasks.
+        parcel, size = [], 0
+        for pickled in map(_distributed().protocol.pickle.dumps, samples):
+            parcel.append(pickled)
+            size += len(pickled)
+            if len(parcel) >= count or size >= _PARCEL_BYTES:
+                yield parcel
+                parcel, size = [], 0
+        if parcel:
+            yield parcel
+
+    @functools.lru_cache(1)
+    def capacity(second: int) -> int:
+        """Asked anew each second, since workers come and go."""
+        return max(2, sum(client.nthreads().values()))
+
+    with _resident(client, recipe, function) as name:
+        submit = functools.partial(client.submit, _work, name, pure=False)
+        for done in in_order(submit, parcels(), lambda: 3 * capacity(int(time.monotonic()))):
+            yield from done.results
+            if done.error is not None:
+                raise done.error
+            count = min(4 * count, round(_PARCEL_SECONDS * len(done.results) / done.seconds) or 1)
 
 
 def connect(address: str, seconds: float = 10) -> Any:
@@ -51,11 +73,36 @@ def connect(address: str, seconds: float = 10) -> Any:
         raise DeviceError(f"cannot reach a Dask scheduler at {address}: {error}") from error
 
 
+@contextlib.contextmanager
+def _resident(client: Any, recipe: Recipe, function: Callable[[Model, Any], Any]) -> Iterator[str]:
+    """Keep the model on every worker, present or future, as a plugin of the name that results."""
+    distributed, name = _distributed(), f"zeropoint-{uuid.uuid4().hex}"
+    # Derived here, since Dask is an extra. Dask sends a class that it cannot import by value.
+    plugin = type("ResidentModel", (_Resident, distributed.WorkerPlugin), {})
+    try:
+        client.register_plugin(plugin(recipe, function), name=name)
+    except ImportError as error:
+        raise DeviceError(f"a Dask worker lacks a package: {error}") from error
+    try:
+        yield name
+    except (
+        CancelledError,
+        distributed.client.ClosedClientError,
+        distributed.KilledWorker,
+        distributed.comm.CommClosedError,
+    ) as error:
+        raise DeviceError(f"the Dask cluster failed: {error}") from error
+    finally:
+        if client.status == "running":
+            with contextlib.suppress(OSError):
+                client.unregister_worker_plugin(name)
+
+
 class _Resident:
     """The worker plugin that holds the model."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, recipe: Recipe, function: Callable[[Model, Any], Any]) -> None:
+        self._recipe, self.function = recipe, function
         self._model: Model | None = None
 
     def setup(self, worker: Any) -> None:
@@ -67,18 +114,28 @@ class _Resident:
             if self._model is None:
                 versions = Versions(self._recipe)
                 self._model = Model(versions, versions.warm_up())
-        return self._model.clone()
+        return self._model
 
 
-class _Sealed:
-    """Dask searches a task's lists, tuples and dicts for other tasks, but not this."""
+@dataclass
+class _Done:
+    """A parcel's results, up to the sample that raised an error if one did."""
 
-    def __init__(self, content: Any) -> None:
-        self.content = content
+    results: list[Any]
+    seconds: float
+    error: Exception | None
 
 
-def _apply(name: str, function: Callable[[Model, Any], Any], sample: _Sealed) -> Any:
-    return function(_distributed().get_worker().plugins[name].model(), sample.content)
+def _work(name: str, parcel: list[bytes]) -> _Done:
+    distributed = _distributed()
+    plugin = distributed.get_worker().plugins[name]
+    model, results, error, start = plugin.model(), [], None, time.perf_counter()
+    try:
+        for sample in map(distributed.protocol.pickle.loads, parcel):
+            results.append(plugin.function(model.clone(), sample))
+    except Exception as raised:  # The client raises it, after the results that came before.
+        error = raised
+    return _Done(results, time.perf_counter() - start, error)
 
 
 def _distributed() -> ModuleType:

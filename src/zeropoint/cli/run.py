@@ -159,7 +159,9 @@ def _predict_here(model: Model, predictor: Predictor, samples: Samples) -> Predi
     model.versions.warm_up()
     with ThreadPoolExecutor(workers) as pool:
         yield from in_order(
-            lambda paths: pool.submit(lambda: predictor(model, _read(paths))), samples, 4 * workers
+            lambda paths: pool.submit(lambda: predictor(model, _read(paths))),
+            samples,
+            lambda: 4 * workers,
         )
 
 

@@ -73,13 +73,15 @@ class Predictor:
         )
 
 
-def in_order(submit: Callable[[Item], Any], items: Iterable[Item], window: int) -> Iterator[Any]:
-    """The results of the futures that `submit` makes, with at most `window` of them alive."""
+def in_order(
+    submit: Callable[[Item], Any], items: Iterable[Item], window: Callable[[], int]
+) -> Iterator[Any]:
+    """The results of the futures that `submit` makes, with at most `window()` of them alive."""
     pending: collections.deque[Any] = collections.deque()
     try:
         for item in items:
             pending.append(submit(item))
-            if len(pending) >= window:
+            while len(pending) >= window():
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
