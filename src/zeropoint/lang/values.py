@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypeVar
 
+import numpy as np
+
 from .types import DType
 
 if TYPE_CHECKING:
@@ -78,10 +80,10 @@ class Value:
 
     def shuffle(self, lanes: Iterable[int]) -> Value:
         """The value whose lane i is this one's lane `lanes[i]`."""
-        source, indices = self, [int(lane) for lane in lanes]
+        source, indices = self, lanes.tolist() if isinstance(lanes, np.ndarray) else list(lanes)
         if self.shuffled is not None:
-            source, indices = self.shuffled[0], [self.shuffled[1][i] for i in indices]
-        if indices == list(range(source.lanes)):
+            source, indices = self.shuffled[0], list(map(self.shuffled[1].__getitem__, indices))
+        if len(indices) == source.lanes and indices == list(range(source.lanes)):
             return source
         result = self.k.shuffle(source, indices)
         result.shuffled = source, indices
@@ -89,11 +91,15 @@ class Value:
 
     def split(self, lanes: int) -> list[Value]:
         """Consecutive parts of `lanes` lanes each."""
+        if lanes == self.lanes:
+            return [self]
         return [self[i : i + lanes] for i in range(0, self.lanes, lanes)]
 
     def repeat(self, lanes: int) -> Value:
         """This value over and over, or its first part, to fill `lanes` lanes."""
-        return self.shuffle(i % self.lanes for i in range(lanes))
+        if lanes == self.lanes:
+            return self
+        return self.shuffle((list(range(self.lanes)) * ceil_div(lanes, self.lanes))[:lanes])
 
 
 Operand: TypeAlias = Value | int | float

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,17 +13,27 @@ from zeropoint.lang import Builder, Operand, Pointer, Value, Variable, boolean, 
 from zeropoint.lang.builder import COMPARISONS
 from zeropoint.lang.types import DType
 
+from .printer import Printer, literal
+
 POINTER = ir.PointerType()
 VOID = ir.VoidType()
 
 _FLOAT_TYPES = {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}
-_BITWISE = {"+": "add", "-": "sub", "*": "mul", "&": "and_", "|": "or_", "^": "xor", "<<": "shl"}
+_BITWISE = {"+": "add", "-": "sub", "*": "mul", "&": "and", "|": "or", "^": "xor", "<<": "shl"}
 _INSTRUCTIONS = {
     "f": {"+": "fadd", "-": "fsub", "*": "fmul", "/": "fdiv"},
     "i": _BITWISE | {"/": "sdiv", "%": "srem", ">>": "ashr"},
     "u": _BITWISE | {"/": "udiv", "%": "urem", ">>": "lshr"},
     "b": _BITWISE,
 }
+_PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+
+
+def _comparison(op: str, kind: str) -> str:
+    if kind == "f":
+        return "fcmp une" if op == "!=" else f"fcmp o{_PREDICATES[op]}"
+    sign = "" if op in ("==", "!=") else "s" if kind == "i" else "u"
+    return f"icmp {sign}{_PREDICATES[op]}"
 
 
 @functools.cache
@@ -36,6 +45,11 @@ def llvm_type(dtype: DType, lanes: int = 1) -> Any:
     return ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
 
 
+@functools.cache
+def _one_lane(dtype: DType) -> Any:
+    return ir.VectorType(llvm_type(dtype), 1)
+
+
 def mangled(value: Value) -> str:
     """The value's type as overloaded intrinsics spell it, such as `v16i32`."""
     element = f"{'f' if value.dtype.kind == 'f' else 'i'}{8 * value.dtype.itemsize}"
@@ -45,7 +59,12 @@ def mangled(value: Value) -> str:
 @functools.lru_cache(maxsize=4096)
 def _constant(dtype: DType, content: bytes) -> Any:
     numbers = np.frombuffer(content, dtype).tolist()
-    return ir.Constant(llvm_type(dtype, len(numbers)), numbers if len(numbers) > 1 else numbers[0])
+    return literal(llvm_type(dtype, len(numbers)), numbers)
+
+
+@functools.lru_cache(maxsize=1024)
+def _integer(dtype: DType, number: int) -> Any:
+    return _constant(dtype, np.asarray(number).astype(dtype).tobytes())
 
 
 class _Slot(Variable):
@@ -53,14 +72,15 @@ class _Slot(Variable):
 
     def __init__(self, k: "LlvmBuilder", initial: Value) -> None:
         self._k, self._dtype, self._lanes = k, initial.dtype, initial.lanes
-        self._slot = k.allocate(initial.handle.type)
+        self._type = llvm_type(initial.dtype, initial.lanes)
+        self._slot = k._allocations.slot(self._type)
         self.set(initial)
 
     def get(self) -> Value:
-        return Value(self._k, self._k.ir.load(self._slot), self._dtype, self._lanes)
+        return Value(self._k, self._k.ir.read(self._type, self._slot), self._dtype, self._lanes)
 
     def set(self, value: Operand) -> None:
-        self._k.ir.store(self._k.value(value, self._dtype, self._lanes).handle, self._slot)
+        self._k.ir.write(self._slot, self._k.value(value, self._dtype, self._lanes).handle)
 
 
 class LlvmBuilder(Builder):
@@ -68,8 +88,8 @@ class LlvmBuilder(Builder):
 
     def __init__(self, function: Any) -> None:
         self.function = function
-        self._allocations = ir.IRBuilder(function.append_basic_block())
-        self.ir = ir.IRBuilder(function.append_basic_block())
+        self._allocations = Printer(function.append_basic_block(), "s")
+        self.ir = Printer(function.append_basic_block(), "v")
         self._allocations.position_before(self._allocations.branch(self.ir.block))
         self._empty = function.module.add_metadata([])
 
@@ -82,7 +102,7 @@ class LlvmBuilder(Builder):
         declared = module.globals.get(name) or ir.Function(
             module, ir.FunctionType(result, [argument.type for argument in arguments]), name
         )
-        return self.ir.call(declared, arguments)
+        return self.ir.apply(declared, arguments)
 
     def intrinsic(self, name: str, dtype: DType, lanes: int, *arguments: Value) -> Value:
         handles = (argument.handle for argument in arguments)
@@ -94,6 +114,8 @@ class LlvmBuilder(Builder):
         return self.intrinsic(f"{name}.{mangled(first)}", first.dtype, first.lanes, *arguments)
 
     def constant(self, values: ArrayLike, dtype: DType) -> Value:
+        if type(values) is list and len(values) == 1 and type(values[0]) is int:
+            return Value(self, _integer(dtype, values[0]), dtype)
         with np.errstate(over="ignore"):
             array = np.asarray(values).astype(dtype)
         return Value(self, _constant(dtype, array.tobytes()), dtype, array.size)
@@ -101,20 +123,19 @@ class LlvmBuilder(Builder):
     def operate(self, op: str, a: Value, b: Value) -> Value:
         kind = a.dtype.kind
         if op in COMPARISONS:
-            if kind == "f":
-                compare = self.ir.fcmp_unordered if op == "!=" else self.ir.fcmp_ordered
-            else:
-                compare = self.ir.icmp_signed if kind == "i" else self.ir.icmp_unsigned
-            return Value(self, compare(op, a.handle, b.handle), boolean, a.lanes)
+            mask = llvm_type(boolean, a.lanes)
+            compared = self.ir.binary(_comparison(op, kind), mask, a.handle, b.handle)
+            return Value(self, compared, boolean, a.lanes)
         if op in ("min", "max"):
             if kind == "f":
                 return self.choose(a < b if op == "min" else a > b, a, b)
             return self.overloaded(f"llvm.{'s' if kind == 'i' else 'u'}{op}", a, b)
-        emit = getattr(self.ir, _INSTRUCTIONS[kind][op])
-        return Value(self, emit(a.handle, b.handle), a.dtype, a.lanes)
+        first = a.handle
+        result = self.ir.binary(_INSTRUCTIONS[kind][op], first.type, first, b.handle)
+        return Value(self, result, a.dtype, a.lanes)
 
     def choose(self, condition: Value, a: Value, b: Value) -> Value:
-        return Value(self, self.ir.select(condition.handle, a.handle, b.handle), a.dtype, a.lanes)
+        return Value(self, self.ir.choose(condition.handle, a.handle, b.handle), a.dtype, a.lanes)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         source = value.dtype
@@ -132,24 +153,23 @@ class LlvmBuilder(Builder):
             name = "sext" if source.kind == "i" else "zext"
         else:
             name = "trunc" if dtype.itemsize < source.itemsize else "bitcast"
-        converted = getattr(self.ir, name)(value.handle, llvm_type(dtype, value.lanes))
+        converted = self.ir.convert(name, value.handle, llvm_type(dtype, value.lanes))
         return Value(self, converted, dtype, value.lanes)
 
     def view(self, value: Value, dtype: DType) -> Value:
         lanes = value.lanes * value.dtype.itemsize // dtype.itemsize
-        return Value(self, self.ir.bitcast(value.handle, llvm_type(dtype, lanes)), dtype, lanes)
+        viewed = self.ir.convert("bitcast", value.handle, llvm_type(dtype, lanes))
+        return Value(self, viewed, dtype, lanes)
 
     def _vector(self, value: Value) -> Any:
         """The value as an LLVM vector, even if it has one lane."""
         if value.lanes > 1:
             return value.handle
-        return self.ir.bitcast(value.handle, ir.VectorType(value.handle.type, 1))
+        return self.ir.convert("bitcast", value.handle, _one_lane(value.dtype))
 
     def _shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
-        indices, first = self.constant(lanes, i32).handle, self._vector(a)
-        if len(lanes) == 1:
-            return Value(self, self.ir.extract_element(first, indices), a.dtype)
-        result = self.ir.shuffle_vector(first, first if b is a else self._vector(b), indices)
+        first, kind = self._vector(a), llvm_type(a.dtype, len(lanes))
+        result = self.ir.pick(kind, first, first if b is a else self._vector(b), lanes)
         return Value(self, result, a.dtype, len(lanes))
 
     def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
@@ -169,18 +189,16 @@ class LlvmBuilder(Builder):
 
     def advance(self, pointer: Pointer, offset: Value) -> Pointer:
         element = llvm_type(u8 if pointer.dtype == boolean else pointer.dtype)
-        return replace(
-            pointer, handle=self.ir.gep(pointer.handle, [offset.handle], source_etype=element)
-        )
+        moved = self.ir.element(element, pointer.handle, offset.handle)
+        return Pointer(self, moved, pointer.dtype, pointer.padded, pointer.constant)
 
     def load(self, pointer: Pointer, lanes: int) -> Value:
-        loaded = self.ir.load(pointer.handle, align=1, typ=llvm_type(pointer.dtype, lanes))
-        if pointer.constant:
-            loaded.set_metadata("invariant.load", self._empty)
+        kind = llvm_type(pointer.dtype, lanes)
+        loaded = self.ir.read(kind, pointer.handle, invariant=pointer.constant)
         return Value(self, loaded, pointer.dtype, lanes)
 
     def store(self, pointer: Pointer, value: Value) -> None:
-        self.ir.store(value.handle, pointer.handle, align=1)
+        self.ir.write(pointer.handle, value.handle)
 
     def var(self, initial: Value) -> Variable:
         return _Slot(self, initial)
