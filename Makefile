@@ -1,5 +1,6 @@
 # make run [MODEL=net.tflite INPUT=photo.jpg LABELS=labels.txt ARGS='--normalize imagenet']
 # make test [ARGS='-k resize']
+# make bench [ARGS='net.tflite --threads 1 4']
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -23,11 +24,14 @@ MACHINES ?= cascadelake cortex-a53 neoverse-n1 max sve-128 sve-256
 # make and the shell leave ~ alone in MODEL=~/net.tflite once it is quoted.
 path = "$(patsubst ~/%,$(HOME)/%,$(1))"
 
-.PHONY: run test test-emulated test-arm-python test-install lint format clean
+.PHONY: run bench test test-emulated test-arm-python test-install lint format clean
 .DELETE_ON_ERROR:
 
 run: $(VENV)/.base $(NEEDS_DEMO)
 	$(BIN)/zeropoint run $(call path,$(MODEL)) $(call path,$(INPUT)) $(if $(LABELS),--labels $(call path,$(LABELS))) $(ARGS)
+
+bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/models.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n auto --dist worksteal $(ARGS)

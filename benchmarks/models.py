@@ -4,6 +4,8 @@
     python benchmarks/models.py MODEL --measure startup
     python benchmarks/models.py FOLDER --json results.json --svg chart.svg
 
+Without files it takes the models in $ZEROPOINT_TEST_DATA. The runtimes get the same inputs and
+thread count and take turns; results are checked first, and the figures are medians.
 Every measurement has a process of its own, so that no runtime's threads, caches or crashes
 touch the next one.
 """
@@ -27,12 +29,13 @@ from chart import draw_speedups
 import zeropoint as zp
 from zeropoint.loaders import ARITHMETICS, ModelFile
 from zeropoint.target import resolve_target
-from zeropoint.tools.contest import OURS, hold_contest, sample_inputs, with_batch
+from zeropoint.tools.contest import OURS, excuse, hold_contest, sample_inputs, with_batch
 from zeropoint.tools.machine import describe_machine
 from zeropoint.tools.memory import resident_bytes
 from zeropoint.tools.peers import PEERS, choose_peers, import_peer
 from zeropoint.tools.timing import duration
 
+CORPUS = Path(os.environ.get("ZEROPOINT_TEST_DATA", Path(__file__).parents[2] / "shared"), "models")
 COLD = f"{OURS}, empty cache"
 #: oneDNN's names for our x86 targets.
 ONEDNN_ISA = {"avx2": "AVX2", "avx-vnni": "AVX2_VNNI", "avx512-vnni": "AVX512_CORE_VNNI"}
@@ -159,7 +162,7 @@ def each_alone(row, peers, repeats, measure, *arguments):
         try:
             figures[name].append(in_process("spawn", measure, row.case, peer, *arguments))
         except Exception as error:
-            row.notes[name] = f"cannot run it: {' '.join(str(error).split())[-160:]}"
+            row.notes[name] = excuse(error)
     row.figures |= {name: statistics.median(values) for name, values in figures.items() if values}
 
 
@@ -205,13 +208,13 @@ def parse_arguments():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("models", nargs="+", type=Path, help="model files, or folders of them")
+    add("models", nargs="*", type=Path, default=[CORPUS], help="model files, or folders of them")
     add("--measure", choices=MEASURES, default="latency")
     add("--threads", nargs="+", type=int, default=[1])
     add("--target", nargs="+", default=[resolve_target().name])
     add("--batch", nargs="+", type=int, default=[None])
     add("--arithmetic", choices=ARITHMETICS, default="default")
-    add("--against", nargs="*", choices=["all", *PEERS], default=["all"])
+    add("--against", nargs="*", default=["all"], help=f"all, or any of {', '.join(PEERS)}")
     add("--same-isa", action="store_true", help="race only OpenVINO, held to the x86 target")
     add("--drop-in", action="store_true", help="time the drop-ins in place of model.run")
     add("--seconds", type=float, default=0.3, help="per contestant and case (default: 0.3)")
@@ -229,10 +232,13 @@ def main():
         for found in (sorted(path.iterdir()) if path.is_dir() else [path])
         if found == path or found.suffix in (".tflite", ".onnx")
     ]
+    formats = {path.suffix.removeprefix(".") for path in paths}
+    peers = [peer for peer in peers if formats & set(peer.formats)] or peers
     settings = list(itertools.product(options.target, options.threads, options.batch))
     cases = [Case(path, *setting, options.arithmetic) for setting in settings for path in paths]
     heading = describe_machine(peers)
-    print(f"{heading}; target {', '.join(options.target)}; threads {options.threads}\n")
+    threads = ", ".join(map(str, options.threads))
+    print(f"{heading}; target {', '.join(options.target)}; threads {threads}\n")
     rows = report(cases, peers, options)
     if options.json:
         results = {"machine": heading, "rows": [asdict(r) | {"ratio": r.ratio} for r in rows]}

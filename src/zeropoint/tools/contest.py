@@ -1,6 +1,7 @@
 """Race one model against other runtimes: same file, same inputs, same number of threads."""
 
 import functools
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,8 +68,7 @@ def hold_contest(
             runner = peer.runner(Path(file.path or ""), inputs, threads)
             differences.append(_difference(results, runner()))
         except Exception as error:  # Each runtime has its own kinds.
-            reason = " ".join(str(error).split())
-            contest.notes[peer.title] = f"cannot run it: {reason[-160:]}"
+            contest.notes[peer.title] = excuse(error)
             continue
         runners[peer.title] = runner
         if differences[-1] > _TOLERANCE:
@@ -82,6 +82,12 @@ def hold_contest(
             raise Error(f"{file.name}: the results differ from device='reference'")
     contest.timings = race(runners, seconds)
     return contest
+
+
+def excuse(error: Exception) -> str:
+    """Why a peer cannot run a file. The cause comes last, after the places it passed through."""
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"cannot run it: {textwrap.shorten(last_line, 120, placeholder=' …')}"
 
 
 def _difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
