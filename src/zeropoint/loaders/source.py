@@ -31,6 +31,8 @@ class Network:
     states: tuple[Array, ...] = ()
     #: The graph's tensors under their names in the file, in the file's own layout.
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: The file's name for the operator that writes each of them, as far as the loader tells.
+    operators: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from . import (
     matmul,
     movement,
     pool,
+    ranking,
     reduce,
     resize,
     softmax,
@@ -29,4 +30,5 @@ CANDIDATES: tuple[Candidate[Launch], ...] = (
     *elementwise.CANDIDATES,
     *movement.CANDIDATES,
     *detection.CANDIDATES,
+    *ranking.CANDIDATES,
 )

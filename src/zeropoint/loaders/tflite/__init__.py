@@ -1,6 +1,16 @@
 """The .tflite format. Importing a module of converters enters them in `CONVERTERS`."""
 
-from . import detection, elementwise, movement, products, recurrent, spatial  # noqa: F401
+from . import (  # noqa: F401
+    control,
+    detection,
+    elementwise,
+    logic,
+    movement,
+    products,
+    recurrent,
+    spatial,
+    spectra,
+)
 from .layer import CONVERTERS
 from .source import TfliteSource, read_tflite
 

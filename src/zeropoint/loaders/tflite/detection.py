@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from zeropoint.ir import Graph, Tensor, constant
+from zeropoint.ir import Tensor, constant
 from zeropoint.ops.detection import Suppression
 from zeropoint.ops.elementwise import Binary, Cast, Unary, is_codes
 from zeropoint.ops.movement import concatenate, reshape, split, take_slices, transpose
@@ -46,18 +46,15 @@ def _options(layer: Layer) -> dict[str, Any]:
     return options
 
 
-def _real(graph: Graph, x: Tensor) -> Tensor:
-    return graph.add(Unary("requantize"), x, dtype=np.float32) if x.quant else x
-
-
-def _decode(graph: Graph, encodings: Tensor, anchors: Tensor, scales: list[float]) -> Tensor:
+def _decode(layer: Layer, encodings: Tensor, anchors: Tensor, scales: list[float]) -> Tensor:
     """Corners [batch, 4, box] from (y, x, log height, log width) relative to each anchor.
 
     This works in float64, as LiteRT does, where `exp` gives the same bits on every machine.
     """
+    graph = layer.graph
     encodings = take_slices(graph, transpose(graph, encodings, (0, 2, 1)), [slice(None), slice(4)])
     encodings, anchors = (
-        graph.add(Cast(), _real(graph, x), dtype=np.float64)
+        graph.add(Cast(), layer.real(x), dtype=np.float64)
         for x in (encodings, transpose(graph, anchors, (1, 0)))
     )
     divisors = constant(np.float32(scales).astype(np.float64)[:, None])
@@ -101,8 +98,8 @@ def _detection_postprocess(layer: Layer) -> list[Tensor]:
     ranks = take_slices(graph, scores, [slice(None), slice(None), slice(op.first_class, None)])
     if op.per_class is None:
         ranks = graph.add(Reduce("max", (2,), keepdims=True), ranks)
-    ranks = _real(graph, transpose(graph, ranks, (0, 2, 1)))
-    corners = _decode(graph, encodings, anchors, [options[name] for name in _SCALES])
+    ranks = layer.real(transpose(graph, ranks, (0, 2, 1)))
+    corners = _decode(layer, encodings, anchors, [options[name] for name in _SCALES])
     packed = graph.add(op, corners, ranks, scores)
     boxes, classes, values, count = split(graph, packed, [4 * op.slots, op.slots, op.slots, 1], 1)
     batch = scores.shape[0]

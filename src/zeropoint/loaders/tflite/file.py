@@ -7,11 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from zeropoint.errors import Error, ModelError
-from zeropoint.loaders.limits import MAX_NODES, MAX_RANK, check_shape
+from zeropoint.loaders.limits import MAX_FOLDED_BYTES, MAX_NODES, MAX_RANK, check_limit, check_shape
 from zeropoint.quant import CODE_TYPES, Array, DType, Quantization, Shape, Spec
 
 from . import schema
 from .flatbuffer import Table, view
+from .sparsity import densify
 
 #: The inputs or outputs of one operator, and other short lists.
 MAX_OPERANDS = 4096
@@ -19,7 +20,7 @@ MAX_OPERANDS = 4096
 _TYPES = {
     name: np.dtype(name)
     for name in ("float32", "float16", "int64", "int32", "int16", "int8", "uint16", "uint8", "bool")
-} | {"int4": np.dtype("int8")}
+} | {"int4": np.dtype("int8"), "complex64": np.dtype("float32"), "resource": np.dtype("uint8")}
 
 
 @dataclass
@@ -32,6 +33,8 @@ class FileTensor:
     shape: Shape
     #: The shape with -1 for each free dimension.
     shape_signature: Shape
+    #: The schema's name for its type, and the type that holds its elements here.
+    kind: str
     dtype: DType
     scales: Array
     zero_points: Array
@@ -40,6 +43,11 @@ class FileTensor:
     data: Array | None = field(default=None, repr=False)
     #: Why no operator can use this tensor.
     unsupported: str | None = None
+
+    @property
+    def stand_in(self) -> bool:
+        """Whether the graph holds something else in its place, which few operators understand."""
+        return self.kind in ("complex64", "resource")
 
     @property
     def quant(self) -> Quantization | None:
@@ -100,6 +108,8 @@ class File:
         if (version := model.number("version", "I")) != 3:
             raise ModelError(f"the file has TFLite schema version {version}, not 3")
         self._data = data
+        self._parsed: dict[int, Subgraph] = {}
+        self._unpacked_bytes = 0
         self._buffers = model.tables("buffers", schema.BUFFER, MAX_NODES)
         self._subgraphs = model.tables("subgraphs", schema.SUBGRAPH, MAX_OPERANDS)
         self._names = [
@@ -120,6 +130,11 @@ class File:
         return len(self._subgraphs)
 
     def subgraph(self, index: int) -> Subgraph:
+        if index not in self._parsed:
+            self._parsed[index] = self._subgraph(index)
+        return self._parsed[index]
+
+    def _subgraph(self, index: int) -> Subgraph:
         _check_indices("the file", "subgraph", [index], len(self._subgraphs))
         table = self._subgraphs[index]
         tensors, names = [], set()
@@ -155,6 +170,7 @@ class File:
             name,
             shape,
             signature if len(signature) == len(shape) else shape,
+            kind,
             _TYPES.get(kind, np.dtype("uint8")),
             quant.array("scale", "f") if quant else np.empty(0, np.float32),
             quant.array("zero_point", "q") if quant else np.empty(0, np.int64),
@@ -162,17 +178,29 @@ class File:
             table.number("is_variable", "?", False),
         )
         content = self._buffer(name, table.number("buffer", "I"))
-        if kind not in _TYPES or (kind == "int4" and not len(content)):
+        sparsity = table.table("sparsity", schema.SPARSITY)
+        packed = len(content) > 0 and sparsity is None
+        if kind not in _TYPES or (tensor.stand_in if packed else kind == "int4"):
             tensor.unsupported = f"has the type {kind}"
-        elif table.has("sparsity"):
-            tensor.unsupported = "is sparse"
         elif table.number("external_buffer", "I"):
             tensor.unsupported = "is stored in another file"
         elif quant and quant.number("details_type", "B"):
             tensor.unsupported = "has blockwise or custom quantization"
-        elif len(content):
-            tensor.data = _elements(tensor, content, kind)
+        elif sparsity is not None:
+            tensor.data = self._densified(tensor, sparsity, content)
+        elif packed:
+            tensor.data = _elements(tensor, content)
         return tensor
+
+    def _densified(self, tensor: FileTensor, sparsity: Table, content: Array) -> Array:
+        # Each element may need an int64 for its place.
+        self._unpacked_bytes += 8 * math.prod(tensor.shape)
+        check_limit("bytes of sparse weights to unpack", self._unpacked_bytes, MAX_FOLDED_BYTES)
+        values = content[: len(content) - len(content) % tensor.dtype.itemsize].view(tensor.dtype)
+        try:
+            return densify(sparsity, values, tensor.shape)
+        except ModelError as error:
+            raise ModelError(f"sparse tensor {tensor.name!r}: {error}") from None
 
     def _buffer(self, name: str, index: int) -> Array:
         if index == 0:
@@ -229,21 +257,25 @@ def _aliases(signature: Table, edge: str) -> dict[str, int]:
 
 
 def _options(operator: Table) -> schema.Options:
-    kinds = schema.OPTIONS.get(operator.number("options_type", "B"), {})
+    second = operator.has("options2")
+    union, field = (schema.OPTIONS2, "options2") if second else (schema.OPTIONS, "options")
+    kinds = union.get(operator.number(f"{field}_type", "B"), {})
     options = schema.Options()
-    if table := operator.table("options", tuple(kinds)):
+    if table := operator.table(field, tuple(kinds)):
         for name, kind in kinds.items():
             if not table.has(name):
                 continue
             if kind == "list":
                 options[name] = table.integers(name, MAX_RANK)
+            elif kind == "text":
+                options[name] = table.text(name)
             else:
                 options[name] = kind == "present" or table.number(name, kind)
     return options
 
 
-def _elements(tensor: FileTensor, content: Array, kind: str) -> Array:
-    count = math.prod(tensor.shape)
+def _elements(tensor: FileTensor, content: Array) -> Array:
+    kind, count = tensor.kind, math.prod(tensor.shape)
     needed = (count + 1) // 2 if kind == "int4" else count * tensor.dtype.itemsize
     if len(content) < needed:
         raise ModelError(

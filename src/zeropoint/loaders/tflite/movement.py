@@ -1,11 +1,16 @@
 """Data movement and shape arithmetic. Shapes are constants, so the latter folds away."""
 
+import math
+from collections.abc import Iterable
+
 import numpy as np
 
 from zeropoint.ir import Tensor, constant
 from zeropoint.ops import movement
+from zeropoint.ops.elementwise import Binary, Cast
 from zeropoint.ops.movement import Broadcast, Gather, GatherND, move, reshape, take_slices
 from zeropoint.ops.window import Pair
+from zeropoint.quant import Shape, Spec
 
 from .elementwise import activate
 from .exact import tables
@@ -38,14 +43,25 @@ def _rank(layer: Layer) -> Tensor:
     return _shape_constant(layer, len(layer.input().shape))
 
 
-@converter("RANGE", note="Integers known before the model runs.")
+@converter("BROADCAST_ARGS")
+def _broadcast_shapes(layer: Layer) -> Tensor:
+    first, second = (Spec(layer.integers(i), np.int32) for i in range(2))
+    return _shape_constant(layer, Binary("add").infer(first, second))
+
+
+@converter("RANGE", note="Its bounds must be known before the model runs.")
 def _range(layer: Layer) -> Tensor:
-    if not is_index(layer.input().spec):
-        layer.unsupported(f"it is not defined on {describe(layer.input().spec)}")
-    start, stop, step = (layer.integers(i, 1)[0] for i in range(3))
-    if step == 0 or (stop - start) // step > MAX_OPERANDS**2:
+    bounds = [layer.operand(i, integers=True) for i in range(3)]
+    if any(x.data is None or x.spec.size != 1 or x.quant for x in bounds):
+        layer.unsupported("its bounds must be plain numbers, known before the model runs")
+    start, stop, step = (x.values.item() for x in bounds)
+    if step == 0 or not 0 <= (stop - start) / step <= MAX_OPERANDS**2:
         layer.invalid(f"cannot count from {start} to {stop} in steps of {step}")
-    return _shape_constant(layer, range(start, stop, step))
+    start, stop, step = (x.values.reshape(()) for x in bounds)
+    terms = np.full(math.ceil((stop - start) / step), step)
+    terms[:1] = start
+    # Floats round after each step, as in LiteRT.
+    return constant(terms.cumsum(dtype=terms.dtype))
 
 
 @converter("FILL")
@@ -65,31 +81,57 @@ def _broadcast_to(layer: Layer) -> Tensor:
     return move(layer.graph, Broadcast(tuple(layer.integers(1))), layer.input())
 
 
-@converter("RESHAPE")
+def _shape_in_file(layer: Layer) -> Shape:
+    return layer.input().shape[: -1 if layer.complex else None]
+
+
+def _reshaped(layer: Layer, shape: Iterable[int]) -> Tensor:
+    return layer.reshape(layer.input(), (*shape, 2) if layer.complex else shape)
+
+
+def _baked_batch(layer: Layer) -> int:
+    """The batch, where a leading 1 could also be meant as it stands, but hardly is.
+
+    A converter that knew the batch to be free would not have written it as a number.
+    """
+    signature = layer.declared_input(0).shape_signature
+    return layer.batch() if len(signature) > 2 and signature[0] == 1 else 1
+
+
+@converter("RESHAPE", also="complex64", note="A batch of 1 in its shape follows the real batch.")
 def _reshape(layer: Layer) -> Tensor:
     shape = layer.optional(1)
     if shape is not None and len(shape.shape) == 1:
-        return reshape(layer.graph, layer.input(), layer.integers(1))
-    # Old files keep the shape in the options, and write a scalar's as [0].
-    sizes = layer.options["new_shape"] or ()
-    return reshape(layer.graph, layer.input(), () if sizes == (0,) else sizes)
+        sizes = layer.integers(1)
+    else:
+        # Old files keep the shape in the options, and write a scalar's as [0].
+        sizes = list(layer.options["new_shape"] or ())
+        sizes = [] if sizes == [0] else sizes
+    if sizes[:1] == [1]:
+        sizes[0] = _baked_batch(layer) if -1 in sizes else layer.batch()
+    return _reshaped(layer, sizes)
 
 
-@converter("SQUEEZE")
+@converter("SQUEEZE", also="complex64")
 def _squeeze(layer: Layer) -> Tensor:
-    x = layer.input()
-    dropped = {layer.axis(axis, len(x.shape)) for axis in layer.options["squeeze_dims"] or ()}
-    if any(x.shape[axis] != 1 for axis in dropped):
-        layer.invalid(f"cannot drop the axes {sorted(dropped)} of shape {x.shape}")
-    dropped = dropped or {axis for axis, size in enumerate(x.shape) if size == 1}
-    return reshape(layer.graph, x, (n for axis, n in enumerate(x.shape) if axis not in dropped))
+    shape = _shape_in_file(layer)
+    dropped = {layer.axis(axis, len(shape)) for axis in layer.options["squeeze_dims"] or ()}
+    if any(shape[axis] != 1 for axis in dropped):
+        layer.invalid(f"cannot drop the axes {sorted(dropped)} of shape {shape}")
+    dropped = dropped or {axis for axis, size in enumerate(shape) if size == 1}
+    return _reshaped(layer, (size for axis, size in enumerate(shape) if axis not in dropped))
 
 
-@converter("EXPAND_DIMS")
+@converter("EXPAND_DIMS", also="complex64")
 def _expand_dims(layer: Layer) -> Tensor:
-    x = layer.input()
-    axis = layer.axis(layer.integers(1, 1)[0], len(x.shape) + 1)
-    return reshape(layer.graph, x, (*x.shape[:axis], 1, *x.shape[axis:]))
+    shape = _shape_in_file(layer)
+    axis = layer.axis(layer.integers(1, 1)[0], len(shape) + 1)
+    return _reshaped(layer, (*shape[:axis], 1, *shape[axis:]))
+
+
+@converter("DENSIFY", note="Sparse weights are unpacked when loading.")
+def _densify(layer: Layer) -> Tensor:
+    return layer.input()
 
 
 @converter("TRANSPOSE")
@@ -108,8 +150,15 @@ def _reverse(layer: Layer) -> Tensor:
 @converter("SLICE")
 def _slice(layer: Layer) -> Tensor:
     x = layer.input()
-    starts, sizes = (layer.integers(i, len(x.shape)) for i in (1, 2))
-    slices = []
+    sizes = layer.integers(2, len(x.shape))
+    if layer.input(1).data is None and -1 not in sizes:
+        for axis, start in layer.starts(1, x, tuple(sizes)):
+            steps = constant(np.arange(sizes[axis], dtype=start.dtype))
+            x = move(layer.graph, Gather(axis), x, layer.graph.add(Binary("add"), steps, start))
+        return x
+    starts, slices = layer.integers(1, len(x.shape)), []
+    if starts[:1] + sizes[:1] == [0, 1]:
+        sizes[0] = _baked_batch(layer)
     for start, size, whole in zip(starts, sizes, x.shape, strict=True):
         stop = whole if size == -1 else start + size
         if not 0 <= start <= stop <= whole:
@@ -124,6 +173,8 @@ def _strided_slice(layer: Layer) -> Tensor:
     stops, steps = (layer.integers(i, len(starts)) for i in (2, 3))
     if 0 in steps:
         layer.invalid(f"strides {steps} must not be zero")
+    if starts[:1] + stops[:1] + steps[:1] == [0, 1, 1]:
+        stops[0] = _baked_batch(layer)
 
     def flagged(mask: str, entry: int) -> bool:
         return bool(layer.options[f"{mask}_mask"] >> entry & 1)
@@ -259,6 +310,24 @@ def _gather(layer: Layer) -> Tensor:
     batch = layer.axis(batch, len(indices.shape)) if batch < 0 else batch
     op = Gather(layer.axis(layer.options["axis"], len(x.shape)), batch)
     return move(layer.graph, op, x, indices)
+
+
+@converter("EMBEDDING_LOOKUP", note=_INDICES)
+def _embedding_lookup(layer: Layer) -> Tensor:
+    graph, indices, table = layer.graph, layer.input(), layer.input(1)
+    if table.quant is None or layer.out.quant is not None:
+        return move(graph, Gather(0), table, indices)
+    if table.quant.axis != 0:
+        return layer.real(move(graph, Gather(0), table, indices))
+    # Each row has its own scale, which must be looked up with it.
+    codes, scales, zero_points = (
+        graph.add(Cast(), graph.add(Gather(0), rows, indices), dtype=np.float32)
+        for rows in (
+            graph.add(Cast(), table, dtype=table.dtype),
+            *map(constant, table.quant.broadcast(len(table.shape))),
+        )
+    )
+    return graph.add(Binary("multiply"), graph.add(Binary("subtract"), codes, zero_points), scales)
 
 
 @converter("GATHER_ND", note=_INDICES)

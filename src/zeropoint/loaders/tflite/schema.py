@@ -20,8 +20,10 @@ BUFFER = _names("data offset size")
 OPERATOR_CODE = _names("deprecated_builtin_code custom_code version builtin_code")
 OPERATOR = _names(
     "opcode_index inputs outputs options_type options custom_options custom_options_format "
-    "mutating_variable_inputs intermediates"
+    "mutating_variable_inputs intermediates large_offset large_size options2_type options2"
 )
+SPARSITY = _names("order block_map levels")
+SPARSE_LEVEL = _names("format dense_size segments_type segments indices_type indices")
 SIGNATURE = _names("inputs outputs key deprecated_tag subgraph_index")
 TENSOR_MAP = _names("name tensor_index")
 
@@ -53,12 +55,22 @@ OPERATORS = _names(
     CONV_3D_TRANSPOSE VAR_HANDLE READ_VARIABLE ASSIGN_VARIABLE BROADCAST_ARGS
     RANDOM_STANDARD_NORMAL BUCKETIZE RANDOM_UNIFORM MULTINOMIAL GELU DYNAMIC_UPDATE_SLICE
     RELU_0_TO_1 UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2
-    UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR RIGHT_SHIFT
+    UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR RIGHT_SHIFT STABLEHLO_LOGISTIC STABLEHLO_ADD
+    STABLEHLO_DIVIDE STABLEHLO_MULTIPLY STABLEHLO_MAXIMUM STABLEHLO_RESHAPE STABLEHLO_CLAMP
+    STABLEHLO_CONCATENATE STABLEHLO_BROADCAST_IN_DIM STABLEHLO_CONVOLUTION STABLEHLO_SLICE
+    STABLEHLO_CUSTOM_CALL STABLEHLO_REDUCE STABLEHLO_ABS STABLEHLO_AND STABLEHLO_COSINE
+    STABLEHLO_EXPONENTIAL STABLEHLO_FLOOR STABLEHLO_LOG STABLEHLO_MINIMUM STABLEHLO_NEGATE
+    STABLEHLO_OR STABLEHLO_POWER STABLEHLO_REMAINDER STABLEHLO_RSQRT STABLEHLO_SELECT
+    STABLEHLO_SUBTRACT STABLEHLO_TANH STABLEHLO_SCATTER STABLEHLO_COMPARE STABLEHLO_CONVERT
+    STABLEHLO_DYNAMIC_SLICE STABLEHLO_DYNAMIC_UPDATE_SLICE STABLEHLO_PAD STABLEHLO_IOTA
+    STABLEHLO_DOT_GENERAL STABLEHLO_REDUCE_WINDOW STABLEHLO_SORT STABLEHLO_WHILE STABLEHLO_GATHER
+    STABLEHLO_TRANSPOSE DILATE STABLEHLO_RNG_BIT_GENERATOR REDUCE_WINDOW STABLEHLO_COMPOSITE
     """
 )
 
 _WINDOW = {"padding": "b", "stride_w": "i", "stride_h": "i"}
 _DILATION = {"dilation_w": "i", "dilation_h": "i"}
+_DEPTH_DILATION = {"dilation_d": "i"}
 _ACTIVATION = {"activation": "b"}
 _CORNERS = {"align_corners": "?", "half_pixel_centers": "?"}
 
@@ -75,6 +87,7 @@ OPTIONS: dict[int, dict[str, str]] = {
     10: {"axis": "i"} | _ACTIVATION,
     11: _ACTIVATION,
     12: _ACTIVATION,
+    13: {"radius": "i", "bias": "f", "alpha": "f", "beta": "f"},
     15: {"deprecated_height": "i", "deprecated_width": "i"} | _CORNERS,
     17: {"new_shape": "list"},
     19: {"block_size": "i"},
@@ -89,6 +102,7 @@ OPTIONS: dict[int, dict[str, str]] = {
     35: {"num_splits": "i"},
     49: _WINDOW | _ACTIVATION,
     59: {"values_count": "i", "axis": "i"},
+    61: {"axis": "i"},
     64: {"num": "i", "axis": "i"},
     71: _ACTIVATION
     | {"cell_clip": "f", "projection_clip": "f", "time_major": "?"}
@@ -97,14 +111,22 @@ OPTIONS: dict[int, dict[str, str]] = {
     75: {"alpha": "f"},
     77: {"mode": "b"},
     79: {"num_splits": "i"},
+    92: {"then": "i", "else": "i"},
+    93: {"condition": "i", "body": "i"},
     94: {"block_size": "i"},
     101: {"adj_x": "?", "adj_y": "?"},
+    102: {"exclusive": "?", "reverse": "?"},
+    103: {"subgraph": "i"},
+    106: {"padding": "b", "stride_d": "i"} | _WINDOW | _ACTIVATION | _DEPTH_DILATION | _DILATION,
+    111: {"container": "text", "shared_name": "text"},
     116: {"approximate": "?"},
 }
+#: Likewise for the second union, which the schema opened when the first was full.
+OPTIONS2: dict[int, dict[str, str]] = {21: {"name": "text", "subgraph": "i"}}
 
 
 class Options(dict[str, Any]):
     """An operator's options. Those that the file leaves out have the schema's default."""
 
     def __missing__(self, name: str) -> int:
-        return 1 if name in _DILATION else 0
+        return 1 if name.startswith("dilation") else 0

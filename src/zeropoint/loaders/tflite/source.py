@@ -9,7 +9,7 @@ from zeropoint.loaders.source import Network, Signature, Source, TensorInfo
 from zeropoint.quant import Array, Shape
 
 from .file import File
-from .network import NetworkBuilder
+from .network import build_network
 
 
 class TfliteSource(Source):
@@ -61,7 +61,7 @@ class TfliteSource(Source):
         return signatures
 
     def build(self, shapes: Sequence[Shape], values: Sequence[Array] = ()) -> Network:
-        return NetworkBuilder(self.subgraph, self._arithmetic).build(shapes)
+        return build_network(self.file, self.index, self._arithmetic, shapes)
 
 
 def read_tflite(data: bytes, arithmetic: str = "default") -> TfliteSource:

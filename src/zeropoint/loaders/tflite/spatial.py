@@ -3,8 +3,10 @@
 import numpy as np
 
 from zeropoint.ir import Tensor, constant
-from zeropoint.ops.elementwise import Binary, Unary
+from zeropoint.ops.elementwise import Binary, Cast, Unary
+from zeropoint.ops.movement import Gather, move, pad
 from zeropoint.ops.pool import Pool
+from zeropoint.ops.ranking import TopK
 from zeropoint.ops.reduce import Kind, Reduce
 from zeropoint.ops.resize import Resize
 from zeropoint.ops.softmax import Softmax
@@ -42,8 +44,7 @@ def _pool(layer: Layer) -> Tensor:
 @converter(*_REDUCTIONS)
 def _reduce(layer: Layer) -> Tensor:
     x, kind = layer.operand(integers=True), _REDUCTIONS[layer.operator.name]
-    axes = {layer.axis(axis, len(x.shape)) for axis in layer.integers(1)} if x.shape else ()
-    op = Reduce(kind, tuple(sorted(axes)), bool(layer.options["keep_dims"]))
+    op = Reduce(kind, layer.axes(1, x), bool(layer.options["keep_dims"]))
     if kind == "mean" and is_index(x.spec):
         total = layer.add(Reduce("sum", op.axes, op.keepdims), x)
         return layer.add(Binary("divide"), total, constant(np.array(op.count(x.spec), x.dtype)))
@@ -57,6 +58,49 @@ def _arg_extreme(layer: Layer) -> Tensor:
         layer.unsupported(f"it gives {describe(layer.out)}")
     axis = layer.axis(layer.integers(1, 1)[0], len(x.shape))
     return layer.add(Reduce("argmax" if layer.operator.name == "ARG_MAX" else "argmin", (axis,)), x)
+
+
+@converter("TOPK_V2")
+def _top_k(layer: Layer) -> list[Tensor]:
+    graph, x = layer.graph, layer.input()
+    places = graph.add(TopK(layer.integers(1, 1)[0]), x, dtype=np.int32)
+    values = move(graph, Gather(len(x.shape) - 1, len(x.shape) - 1), x, places)
+    wanted = [layer.declared[index].dtype for index in layer.operator.outputs[1:]]
+    return [values, *(graph.add(Cast(), places, dtype=dtype) for dtype in wanted)]
+
+
+@converter("CUMSUM", note="float32, int32 and int64.")
+def _cumulative_sum(layer: Layer) -> Tensor:
+    """Each round adds the sums so far from twice as far away."""
+    x = layer.operand(integers=True)
+    if x.quant is not None:
+        layer.unsupported(f"it is not defined on {describe(x.spec)}")
+    axis = layer.axis(layer.integers(1, 1)[0], len(x.shape))
+
+    def shifted(x: Tensor, distance: int) -> Tensor:
+        widths = (-distance, distance) if layer.options["reverse"] else (distance, -distance)
+        return pad(layer.graph, x, (widths if i == axis else (0, 0) for i in range(len(x.shape))))
+
+    if layer.options["exclusive"] and x.spec.size:
+        x = shifted(x, 1)
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        x = layer.add(Binary("add"), x, shifted(x, 1 << power))
+    return x
+
+
+@converter("LOCAL_RESPONSE_NORMALIZATION", note="float32.")
+def _local_response(layer: Layer) -> Tensor:
+    graph, options, x = layer.graph, layer.options, layer.image(layer.operand())
+    if x.quant is not None:
+        layer.unsupported(f"it is not defined on {describe(x.spec)}")
+    radius = min(options["radius"], x.shape[3])
+    window, padding = (1, 2 * radius + 1), ((0, 0), (radius, radius))
+    pool = Pool("avg", count_include_pad=True, window=window, stride=(1, 1), padding=padding)
+    squares = layer.reshape(graph.add(Unary("square"), x), (1, -1, x.shape[3], 1))
+    mean = layer.reshape(graph.add(pool, squares), x.shape)
+    energy = graph.add(Unary("linear", (options["alpha"] * window[1], options["bias"])), mean)
+    factor = graph.add(Binary("power"), energy, constant(np.float32(-options["beta"])))
+    return graph.add(Binary("multiply"), x, factor)
 
 
 @converter("L2_NORMALIZATION")

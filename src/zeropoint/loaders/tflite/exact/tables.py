@@ -155,6 +155,17 @@ def _wide_sigmoid(function: str, v: Array, x: Spec) -> Array:
     return sigmoids.table_sigmoid(t) if function == "sigmoid" else sigmoids.table_tanh(t)
 
 
+def ranks(layer: Layer, x: Tensor) -> Tensor:
+    """An operand of a comparison: codes become their real values with 8 fraction bits."""
+    if x.quant is None:
+        return x
+    if x.spec.per_channel:
+        layer.no_rule("per-channel codes")
+    v = every_code(x.dtype).astype(np.int64) - x.spec.zero_point
+    table = _scaled(v << 8, x.spec.scale).astype(np.int32)
+    return layer.graph.add(Lookup(table.tobytes(), ("dequantize",)), x, dtype=np.int32)
+
+
 def joined(layer: Layer, x: Tensor) -> Tensor:
     """An input of a concatenation. LiteRT converts uint8 ones, in float32."""
     out = layer.out
