@@ -70,7 +70,12 @@ def results(interpreter):
 @pytest.mark.parametrize("name", [*MODELS, "ssd_mobilenet_v1_300_uint8"])
 @on_both
 def test_details(litert, name):
-    interpreter = litert.Interpreter(str(data_file("models", f"{name}.tflite")), num_threads=2)
+    # LiteRT's default delegate would repeat a layer's one scale for each of its channels.
+    interpreter = litert.Interpreter(
+        str(data_file("models", f"{name}.tflite")),
+        num_threads=2,
+        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
+    )
     for _ in ("before allocation", "after it"):
         yield interpreter.get_input_details(), interpreter.get_output_details()
         yield interpreter.get_signature_list(), interpreter.num_subgraphs()

@@ -93,7 +93,7 @@ def test_layer_by_layer_against_litert(name, rng):
     for before, layer in zip([None, *layers], layers, strict=False):
         if layer.differs(1):
             # LiteRT's 16-bit softmax interpolates in two coarse tables.
-            assert (layer.operator, layer.spec.dtype) == ("softmax", np.int16), layer
+            assert (layer.operator, layer.spec.dtype) == ("SOFTMAX", np.int16), layer
             tensors = default.trace(*inputs)
             ours = softmax_error(tensors[before.name], tensors[layer.name])
             assert ours <= 1 < softmax_error(traced[before.name], traced[layer.name])

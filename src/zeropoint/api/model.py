@@ -9,7 +9,7 @@ from zeropoint import quant
 from zeropoint.compiler.explanation import Explanation
 from zeropoint.loaders import ModelFile, ModelLike
 from zeropoint.loaders.source import TensorInfo
-from zeropoint.quant import CODE_TYPES, Array, Shape
+from zeropoint.quant import Array, Shape
 
 from . import feeds
 from .array import QArray
@@ -103,19 +103,8 @@ class Model:
         The state of a stateful model is read but not advanced.
         """
         arrays = feeds.accept(self.inputs, inputs)
-        network = self.versions.network([array.shape for array in arrays], arrays)
-        graph = network.graph
-        arrays += self._states_like(network.states)
-        values = dict(zip(graph.inputs, arrays, strict=True))
-        values |= {t: t.data for t in network.tensors.values() if t.data is not None}
-        values = {tensor: array.copy() for tensor, array in values.items()}
-        computed = [t for t in dict.fromkeys(network.tensors.values()) if t not in values]
-        executable = self.versions.recipe.options.prepare(graph.computing(computed))
-        values |= zip(computed, executable(*arrays), strict=True)
-        return {
-            name: QArray(values[t], t.quant) if t.quant and t.dtype in CODE_TYPES else values[t]
-            for name, t in network.tensors.items()
-        }
+        recorder = self.versions.recorder(arrays)
+        return recorder([*arrays, *self._states_like(recorder.initial_states)])
 
     def reset(self) -> None:
         """Put a stateful model back in the state that it was loaded with."""

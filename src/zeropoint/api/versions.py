@@ -18,6 +18,7 @@ from zeropoint.runtime.native import trim_heap
 
 from . import feeds
 from .devices import Options
+from .recording import Recorder
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ class Versions:
         #: Each version with the time of its last use.
         self._compiled: dict[Hashable, tuple[int, Version]] = {}
         self._clock = itertools.count()
+        self._recorder: tuple[Hashable, Recorder] | None = None
 
     def _file(self) -> Source:
         """The parsed file. It holds the weights, so it is only kept until the next compilation."""
@@ -187,7 +189,7 @@ class Versions:
 
     def get(self, shapes: tuple[Shape, ...], arrays: Sequence[Array] = ()) -> Version:
         """Threads that race here may compile twice, but a lock could be held across a fork."""
-        key = shapes, *(array.tobytes() for array in self._fixed(arrays))
+        key = self._key(shapes, arrays)
         known = self._compiled.get(key)
         version = self._compile(shapes, arrays) if known is None else known[1]
         self._compiled[key] = next(self._clock), version
@@ -195,6 +197,18 @@ class Versions:
             by_last_use = sorted(self._compiled.copy().items(), key=lambda item: item[1][0])
             self._compiled = dict(by_last_use[-MAX_VERSIONS:])
         return version
+
+    def recorder(self, arrays: Sequence[Array]) -> Recorder:
+        """What traces a run on these inputs. Only the latest is kept."""
+        shapes = tuple(array.shape for array in arrays)
+        key, known = self._key(shapes, arrays), self._recorder
+        if known is None or known[0] != key:
+            known = key, Recorder(self.network(shapes, arrays), self.recipe.options)
+            self._recorder = known
+        return known[1]
+
+    def _key(self, shapes: tuple[Shape, ...], arrays: Sequence[Array]) -> Hashable:
+        return shapes, *(array.tobytes() for array in self._fixed(arrays))
 
     def _fixed(self, arrays: Sequence[Array]) -> list[Array]:
         if self.fixed_inputs and not arrays:

@@ -3,7 +3,8 @@
 import enum
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NoReturn, cast
 
 import numpy as np
@@ -15,10 +16,12 @@ from zeropoint.api.versions import Recipe, Versions
 from zeropoint.errors import Error, InvalidValueError, ModelError
 from zeropoint.loaders import ModelFile
 from zeropoint.loaders.tflite import TfliteSource
-from zeropoint.loaders.tflite.file import FileTensor
+from zeropoint.loaders.tflite.file import FileTensor, Signature
 from zeropoint.quant import Array
 
 Details = dict[str, Any]
+#: How LiteRT reports the types that the graph has stand-ins for.
+_STAND_INS = {"complex64": np.complex64, "resource": np.object_}
 
 
 class InterpreterError(Error, RuntimeError):
@@ -38,14 +41,43 @@ def load_delegate(library: str, options: object = None) -> NoReturn:
     raise InvalidValueError(f"zeropoint cannot use the delegate {library!r}; see zp.load(device=)")
 
 
+@dataclass(frozen=True)
+class _Contents:
+    """What the details tell of a subgraph and its file. It holds no weights, and is cached."""
+
+    tensors: list[FileTensor]
+    constants: frozenset[int]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    signatures: dict[str, Signature]
+    subgraph_count: int
+
+    @classmethod
+    def of(cls, versions: Versions) -> "_Contents":
+        source = cast(TfliteSource, versions.source)
+        graph = source.subgraph
+        return cls(
+            [
+                replace(x, data=None, scales=x.scales.copy(), zero_points=x.zero_points.copy())
+                for x in graph.tensors
+            ],
+            frozenset(index for index, x in enumerate(graph.tensors) if x.data is not None),
+            graph.inputs,
+            graph.outputs,
+            source.file.signatures,
+            source.file.subgraph_count,
+        )
+
+
 class _Subgraph:
     """One subgraph's model, with a buffer for each of its inputs and outputs."""
 
-    def __init__(self, versions: Versions, preserve: bool) -> None:
+    def __init__(self, versions: Versions, preserve: bool, keeper: list["_Subgraph"]) -> None:
+        """All subgraphs share `keeper`, which names the one that has used the variables."""
         self._model, self._preserve = Model(versions), preserve
-        self.source = cast(TfliteSource, versions.source)
-        graph = self.source.subgraph
+        self.contents = graph = versions.remembered("details", lambda: _Contents.of(versions))
         self.tensors = graph.tensors
+        self._keeper = keeper if any(x.kind == "resource" for x in graph.tensors) else None
         #: Tensor indices, in the order in which the model takes and returns them.
         self.inputs = [graph.inputs[position] for position in versions.input_order]
         self.outputs = [graph.outputs[position] for position in versions.output_order]
@@ -55,6 +87,8 @@ class _Subgraph:
         self._feeds: list[Array] = []
         self._results: list[Array] = []
         self._trace: dict[str, Any] = {}
+        #: Runs straight into the buffers, if that is all there is to do.
+        self._quick: Callable[[], bool] | None = None
 
     def _tensor(self, index: int) -> FileTensor:
         if not 0 <= index < len(self.tensors):
@@ -73,7 +107,7 @@ class _Subgraph:
             "shape_signature": np.array(
                 tensor.shape_signature if -1 in tensor.shape_signature else shape, np.int32
             ),
-            "dtype": tensor.dtype.type,
+            "dtype": _STAND_INS.get(tensor.kind, tensor.dtype.type),
             "quantization": (
                 (tensor.scales.item(), tensor.zero_points.item()) if per_tensor else (0.0, 0)
             ),
@@ -100,6 +134,7 @@ class _Subgraph:
             )
         if shape != self._shapes[index]:
             self._shapes[index], self._buffers, self._trace = shape, {}, {}
+            self._quick = None
 
     def allocate(self) -> None:
         if self._buffers:
@@ -119,6 +154,8 @@ class _Subgraph:
         }
         self._feeds = [self._buffers[index] for index in self.inputs]
         self._results = [self._buffers[index] for index in self.outputs]
+        if not (self._preserve or version.initial_states) and self._keeper is None:
+            self._quick = partial(version.try_run, *self._feeds, *self._results)
 
     def set(self, index: int, value: Any) -> None:
         buffer, value = self._buffers.get(index), np.asarray(value)
@@ -140,8 +177,9 @@ class _Subgraph:
         if (buffer := self._buffers.get(index)) is not None:
             return buffer
         tensor = self._tensor(index)
-        if tensor.data is not None:
-            return tensor.data
+        if index in self.contents.constants:
+            source = cast(TfliteSource, self._model.versions.source)
+            return cast(Array, source.subgraph.tensors[index].data)
         if (value := self._trace.get(tensor.name)) is not None:
             return cast(Array, value.codes if isinstance(value, QArray) else value)
         if not self._buffers:
@@ -153,8 +191,14 @@ class _Subgraph:
         raise InvalidValueError(f"tensor {index}, {tensor.name!r}, has no data: {remedy}")
 
     def invoke(self) -> None:
+        if self._quick is not None and self._quick():
+            return
         if not self._buffers:
             raise InterpreterError("the model is not ready: call allocate_tensors() first")
+        if self._keeper is not None:
+            if self._keeper not in ([], [self]):
+                raise InterpreterError("zeropoint cannot share variables between signatures")
+            self._keeper[:] = [self]
         if self._preserve:
             self._trace = self._model.trace(*self._feeds)
         for buffer, result in zip(self._results, self._model.run(*self._feeds), strict=True):
@@ -219,8 +263,9 @@ class Interpreter:
         options = Options(threads=1 if num_threads is None else num_threads)
         self._recipe = Recipe(file, options, "litert" if resolver == "BUILTIN_REF" else "default")
         self._preserve = experimental_preserve_all_tensors
-        self._main = _Subgraph(Versions(self._recipe), self._preserve)
-        self._signatures = self._main.source.file.signatures
+        self._keeper: list[_Subgraph] = []
+        self._main = _Subgraph(Versions(self._recipe), self._preserve, self._keeper)
+        self._signatures = self._main.contents.signatures
         self._subgraphs = {0: self._main}
 
     def _subgraph(self, index: int) -> _Subgraph:
@@ -231,7 +276,7 @@ class Interpreter:
             if key is None:
                 raise InvalidValueError(f"no signature leads to a subgraph {index}")
             versions = Versions(replace(self._recipe, signature=key))
-            self._subgraphs[index] = _Subgraph(versions, self._preserve)
+            self._subgraphs[index] = _Subgraph(versions, self._preserve, self._keeper)
         return self._subgraphs[index]
 
     def allocate_tensors(self) -> None:
@@ -239,7 +284,7 @@ class Interpreter:
         self._main.allocate()
 
     def num_subgraphs(self) -> int:
-        return self._main.source.file.subgraph_count
+        return self._main.contents.subgraph_count
 
     def get_input_details(self) -> list[Details]:
         return [self._main.details(index) for index in self._main.inputs]

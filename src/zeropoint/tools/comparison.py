@@ -110,7 +110,7 @@ def compare_layers(
     layers = [
         Layer(
             name,
-            _operator(tensor, producers, given),
+            network.operators.get(name) or _operator(tensor, producers, given),
             tensor.spec,
             Difference.between(accumulated[tensor], given[tensor], tensor.spec),
             Difference.between(isolated[tensor], given[tensor], tensor.spec),

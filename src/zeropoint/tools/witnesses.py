@@ -1,5 +1,6 @@
 """The other side of a comparison: every tensor of a run, from wherever the user asks."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -106,8 +107,13 @@ def _from_litert(
     for index, array in zip(graph.inputs, inputs, strict=True):
         interpreter.set_tensor(index, array)
     interpreter.invoke()
-    written = (index for operator in graph.operators for index in operator.outputs)
-    return {graph.tensors[index].name: interpreter.get_tensor(index) for index in written}
+    tensors = {}
+    for index in (index for operator in graph.operators for index in operator.outputs):
+        # LiteRT keeps no data for the results of a loop that nothing reads.
+        with contextlib.suppress(ValueError):
+            if not graph.tensors[index].stand_in:
+                tensors[graph.tensors[index].name] = interpreter.get_tensor(index)
+    return tensors
 
 
 def _from_onnxruntime(

@@ -24,6 +24,8 @@ class Builder(ABC):
 
     arithmetic: str
     states: States
+    #: The batch of the model's inputs, if the file declares 1 for them. Otherwise 1.
+    batch: int = 1
 
     @abstractmethod
     def call(self, index: int, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -84,7 +86,8 @@ class Layer:
         Converters then write a 1 wherever they mean the batch. Otherwise this is 1.
         """
         shape, declared = self.input(position).shape, self.declared_input(position).shape
-        return shape[0] if len(declared) > 1 and declared == (1, *shape[1:]) else 1
+        batch = self.builder.batch
+        return batch if declared[:1] == (1,) and shape == (batch, *declared[1:]) else 1
 
     def operand(self, position: int = 0, *, integers: bool = False) -> Tensor:
         """An input of the output's type: float32, codes or, if allowed, plain integers."""

@@ -107,7 +107,7 @@ def _reshape(layer: Layer) -> Tensor:
         # Old files keep the shape in the options, and write a scalar's as [0].
         sizes = list(layer.options["new_shape"] or ())
         sizes = [] if sizes == [0] else sizes
-    if sizes[:1] == [1]:
+    if sizes[:1] == [1] and math.prod(sizes) != layer.input().spec.size:
         sizes[0] = _baked_batch(layer) if -1 in sizes else layer.batch()
     return _reshaped(layer, sizes)
 

@@ -45,6 +45,7 @@ class _Builder(Builder):
                 if x.stand_in or (x.unsupported and role == "input"):
                     problem = x.unsupported or f"has the type {x.kind}"
                     scope.reasons.append(f"{role} {x.name!r} {problem}")
+        self.batch = next((s[0] for x, s in pairs if x.shape[:1] == (1,) != s[:1] and s[1:]), 1)
         resized = any(x.shape != shape for x, shape in pairs)
         graph.outputs = scope.run(graph.inputs, InvalidValueError if resized else ModelError)
         if not graph.outputs:
