@@ -1,6 +1,5 @@
 """The other side of a comparison: every tensor of a run, from wherever the user asks."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -107,13 +106,16 @@ def _from_litert(
     for index, array in zip(graph.inputs, inputs, strict=True):
         interpreter.set_tensor(index, array)
     interpreter.invoke()
-    tensors = {}
-    for index in (index for operator in graph.operators for index in operator.outputs):
-        # LiteRT keeps no data for the results of a loop that nothing reads.
-        with contextlib.suppress(ValueError):
-            if not graph.tensors[index].stand_in:
-                tensors[graph.tensors[index].name] = interpreter.get_tensor(index)
-    return tensors
+    # LiteRT does not preserve what enters a loop, nor the results of one that nothing reads.
+    read = {*graph.outputs, *(index for operator in graph.operators for index in operator.inputs)}
+    loops = [operator for operator in graph.operators if operator.name == "WHILE"]
+    lost = {index for loop in loops for index in (*loop.inputs, *set(loop.outputs) - read)}
+    return {
+        graph.tensors[index].name: interpreter.get_tensor(index)
+        for operator in graph.operators
+        for index in operator.outputs
+        if index not in lost and not graph.tensors[index].stand_in
+    }
 
 
 def _from_onnxruntime(

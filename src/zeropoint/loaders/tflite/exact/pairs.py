@@ -70,7 +70,7 @@ def _divide(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     x, size = np.where(y < 0, -x, x), np.maximum(np.abs(y), 1)
     headroom = 31 - np.frexp(np.where(x < 0, ~x, x))[1]
     quotient = m.times(x << headroom, FORMULAS["reciprocal"](m, size))
-    mantissa, exponent = split(a.spec.scale / (b.spec.scale * layer.out.scale))
+    mantissa, exponent = split(np.float32(a.spec.scale) / (np.float32(b.spec.scale) * layer.out.scale))
     steps = m.scale(quotient, mantissa, np.minimum(exponent + 1 - m.bit_length(size) - headroom, 0))
     table = saturate(np.where(y == 0, x * 256, steps), layer.out.with_shape(steps.shape))
 

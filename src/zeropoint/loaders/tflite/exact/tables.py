@@ -72,11 +72,16 @@ def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
         return np.clip(_scaled(v, ratio), *bounds(*op.parameters, out))
     if function == "abs":
         return _scaled(np.abs(v), ratio)
+    if function == "negative" and not layer.micro and x.dtype.kind == "i":
+        # LiteRT negates the codes themselves.
+        return (-(v + x.zero_point)).astype(x.dtype).astype(np.int64) - int(out.zero_point)
+    if function == "sqrt" and not layer.micro:
+        return round_away(np.sqrt(v.astype(_F32) * _F32(x.scale)) / _F32(out.scale))
     if function == "leaky_relu":
         return np.where(v < 0, _scaled(v, ratio * op.parameters[0]), _scaled(v, ratio))
     if function == "hard_swish" and not wide:
         return _hard_swish(v, x, out)
-    if function == "rsqrt" and not wide:
+    if function == "rsqrt" and (not wide or layer.micro):
         root = ARRAYS.scale(1, inverse_root(ARRAYS, v), inverse_root_exponent(ARRAYS, v) + 20)
         mantissa, exponent = split(1 / (np.sqrt(_F32(x.scale)) * _F32(out.scale)))
         return np.where(v > 0, ARRAYS.scale(root, mantissa, exponent - 20), 2**16 * (v == 0))
@@ -89,7 +94,22 @@ def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
         if function == "elu":
             return round_away(real / _F32(out.scale))
         return round_away(np.clip(real * (1 / _F32(out.scale)), -(2**20), 2**20))
+    if function in _SAMPLED and wide and not (layer.micro or x.zero_point or out.zero_point):
+        return _wide_table(function, v, x, out)
     return layer.no_rule()
+
+
+def _wide_table(function: str, v: Array, x: Spec, out: Spec) -> Array:
+    """Where a function has no value, the table holds an end of the output's range."""
+    ends = _F32([-32768, 32767])
+    lowest, highest = ends * _F32(out.scale)
+
+    def sample(t: Array) -> Array:
+        y = _SAMPLED[function](t)
+        return np.where(np.isinf(y) & (t <= 0), np.where(y < 0, lowest, highest), y)
+
+    first, last = ends * _F32(x.scale)
+    return sigmoids.interpolated(sample, (first, last), 65536 / (highest - lowest), v)
 
 
 def in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
@@ -111,6 +131,7 @@ _SAMPLED: dict[str, Callable[[Array], Array]] = {
     "tanh": _tanh,
     "exp": _exp,
     "log": lambda x: np.where(x > 0, in_float32(portable.log)(x), -np.inf),
+    "rsqrt": lambda x: np.where(x > 0, 1 / np.sqrt(x), np.inf),
     "elu": lambda x: np.where(x < 0, in_float32(portable.NUMPY.expm1)(x), x),
     "gelu": lambda x: 0.5 * x * in_float32(lambda t: 1 + portable.erf(t))(x * _F32(0.5**0.5)),
     "gelu_tanh": _gelu_tanh,
