@@ -111,13 +111,15 @@ class Tiling:
         bundles = len(self.bundles)
         return self.dot.depth * (self.height * self.width + (len(self.carried) + 1) * bundles) + 2
 
-    def cycles(self, rows: int, width: int) -> float:
+    def cycles(self, rows: int, width: int, registers: int) -> float:
         """An estimate for a result of this size, from the vector instructions."""
         depth, bundles = self.dot.depth, len(self.bundles)
         gathering = depth if self.pixels > 1 and self.stride[1] > 1 else 0
         column = bundles * (depth * math.log2(depth) + gathering + 1)
         products = len(self.terms) * self.window[1] * self.width * depth
-        finishing = self.height * self.width * (3 * depth + 1)
+        # Factors that find no registers are loaded again for each result.
+        crowded = self.registers + 2 * depth > registers
+        finishing = self.height * self.width * ((3 + crowded) * depth + 1)
         step = (len(self.columns) - len(self.carried)) * column + products + finishing + 12
         row = ceil_div(width, self.pixels * self.width) * step + len(self.carried) * column + 30
         return ceil_div(rows, self.height) * self.chunks * row / 2
@@ -185,14 +187,21 @@ class Depthwise(CpuKernel):
         inside = self.x + (image * self.height + row) * (self.width * self.tiling.channels)
         return k.either((row >= 0) & (row < self.height), inside, self.blank)
 
-    def _column(self, k: CpuBuilder, sources: list[list[Pointer]], at: Value) -> Column:
-        """The interleaved registers whose first element is `at` elements into the rows."""
+    def _column(self, k: CpuBuilder, sources: list[list[Pointer]], x: Value, at: Value) -> Column:
+        """The interleaved registers that start in pixel `x`, `at` elements into the rows."""
         t = self.tiling
         gathers = t.pixels > 1 and t.stride[1] > 1
         lanes = t.lanes * (t.stride[1] if gathers else 1)
         fill, end = self.blank.load(), self.width * t.channels - at
         rows = [row for bundle in sources for row in bundle]
-        if self.x.padded:
+        if self.x.padded and t.pixels == 1:
+            # The lanes that reach into the next pixel give no results.
+            slots = [k.var(self.blank.load(0, lanes)) for _ in rows]
+            with k.when(x.view(u64) < k.value(self.width, k.index).view(u64)):
+                for slot, row in zip(slots, rows, strict=True):
+                    slot.set(row.load(at, lanes))
+            loaded = [slot.get() for slot in slots]
+        elif self.x.padded:
             slots = [k.var(row.load(at, lanes)) for row in rows]
             starts = k.value(k.max(self.width * t.channels - lanes + 1, 0), k.index)
             with k.when(at.view(u64) >= starts.view(u64)):
@@ -230,7 +239,9 @@ class Depthwise(CpuKernel):
                 # The hardware does not follow these strides. Rows above are cached already.
                 for source in [*chain(*sources)][-t.height * t.stride[0] :]:
                     k.prefetch(source + (at + (offset + _AHEAD * advance) * t.channels))
-            return self._column(k, sources, at + offset * t.channels)
+            return self._column(
+                k, sources, x * t.stride[1] + (offset - self.left), at + offset * t.channels
+            )
 
         kept = {c: [[k.var(v) for v in bundle] for bundle in column(first, c)] for c in t.carried}
         factors = [array.load(element, t.lanes) for array in self.factors]
@@ -336,7 +347,10 @@ def _choose_tiling(site: Site[Conv], dot: Dot) -> Tiling:
     fitting = [t for t in choices if t.registers <= site.target.registers] or choices[:1]
     size = site.output.shape[1:3] if site.specialised else (28, 28)
     # Larger steps must earn their longer code.
-    return min(fitting, key=lambda t: t.cycles(*size) * (1 + 0.03 * t.height * t.width))
+    return min(
+        fitting,
+        key=lambda t: t.cycles(*size, site.target.registers) * (1 + 0.03 * t.height * t.width),
+    )
 
 
 @candidate(Conv, when=_is_depthwise, fuses=in_epilogue)
@@ -359,7 +373,7 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
     kernel = Depthwise(
         tiling,
         site.read(x, (overhang * channels + 4 * tiling.lanes) * x.dtype.itemsize),
-        site.constant(np.full(x.shape[2] * channels + 1, x.spec.zero_point, x.dtype)),
+        site.constant(np.full(x.shape[2] * channels + tiling.lanes, x.spec.zero_point, x.dtype)),
         tuple(map(site.constant, parts)),
         needed,
         site.constant(tiling.spread(filters.bias, target)),
@@ -371,7 +385,7 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
     return Launch(
         kernel,
         batch * rows,
-        batch * tiling.cycles(rows, width),
+        batch * tiling.cycles(rows, width, target.registers),
         grain=step if batch == 1 else math.gcd(step, rows),
         ordered=True,
         columns=tiling.chunks,
