@@ -25,7 +25,7 @@ def real_device(name):
 @pytest.fixture(params=["simulator", "opencl", "cuda"])
 def gpu(request):
     if request.param == "simulator":
-        return SimulatedDevice(GpuTarget(cores=1, capability=90, tensor_cores=True, float64=True))
+        return SimulatedDevice(GpuTarget(cores=1, capability=90, tensor_cores=True))
     return real_device(request.param)
 
 

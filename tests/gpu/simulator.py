@@ -192,8 +192,10 @@ class Simulator(GpuBuilder):
         def multiply(total, a, b):
             warps = self.count // WARP
             a, b = (np.broadcast_to(x, (self.count, x.shape[1])).astype(np.float32) for x in (a, b))
-            left = a.reshape(warps, 8, 4, 2, 2, 4).transpose(0, 4, 1, 3, 2, 5).reshape(-1, 16, 32)
-            right = b.reshape(warps, 8, 4, 2, 4).transpose(0, 3, 2, 4, 1).reshape(-1, 32, 8)
+            left = (
+                a.reshape(warps, 8, 4, -1, 2, 4).transpose(0, 4, 1, 3, 2, 5).reshape(warps, 16, -1)
+            )
+            right = b.reshape(warps, 8, 4, -1, 4).transpose(0, 3, 2, 4, 1).reshape(warps, -1, 8)
             sums = (left @ right).reshape(warps, 2, 8, 4, 2).transpose(0, 2, 3, 1, 4)
             return total + sums.reshape(-1, 4).astype(np.int32)
 
@@ -224,7 +226,7 @@ class SimulatedDevice(Device):
         pass
 
     def allocate(self, nbytes):
-        return Memory(garbage(nbytes), nbytes)
+        return Memory(garbage(nbytes), nbytes, lambda memory: None)
 
     def write(self, memory, array, offset=0):
         memory.handle[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)

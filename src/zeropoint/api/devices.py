@@ -1,6 +1,7 @@
 """Where and how a graph runs."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,6 +103,14 @@ class Options:
             )
         resolve_target(self.target)
         _checked(self.threads)
+
+    def check_arrays(self, arrays: Iterable[Any]) -> None:
+        """Refuse arrays on a GPU, unless this is one: fetching them unasked would hide the cost."""
+        if not is_gpu(self.device) and (device := device_of(*arrays)) != "cpu":
+            raise InvalidValueError(
+                f"an array is on {device}, but this was compiled for {self.device!r}; "
+                f"fetch the array with .to('cpu'), or compile with device={device!r}"
+            )
 
     def prepare(self, graph: Graph, *, specialised: bool = True) -> Executable:
         if self.device == "reference":

@@ -6,27 +6,33 @@ no vector types. Only loads and stores use those.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from zeropoint.lang import Operand, Pointer, Value, Variable, boolean, f16, f32, i32, u8, u16, u32
+from zeropoint.lang import Operand, Pointer, Value, Variable
 from zeropoint.lang.builder import COMPARISONS
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction, is_byte_dot
-from zeropoint.lang.types import DType, unsigned
+from zeropoint.lang.types import DType, boolean, f16, f32, f64, i32, u8, u16, u32, u64, unsigned
 from zeropoint.target.gpu import GpuTarget
+
+from .softfloat import SoftFloat
 
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 #: The first compute capability with a 4-way dot product.
 _DP4A = 61
+_ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
+#: The bits of 2⁻⁵⁰. Sums and products of zeros and larger numbers are never subnormal.
+_SMALL = 0x26800000
 
 
 def c_type(dtype: DType) -> str:
-    """Truth values are ints. float16 needs an extension, so its bits travel in a ushort."""
+    """Truth values are ints. float16 and float64 need extensions, so they travel as bits."""
     if dtype.kind in "iu":
         return ("u" if dtype.kind == "u" else "") + _INTEGERS[dtype.itemsize]
-    return {boolean: "int", f16: "ushort", f32: "float"}[dtype]
+    return {boolean: "int", f16: "ushort", f32: "float", f64: "ulong"}[dtype]
 
 
 def _literal(number: Any, dtype: DType) -> str:
@@ -53,8 +59,10 @@ class _Local(Variable):
 
 
 class OpenClBuilder(GpuBuilder):
-    def __init__(self, target: GpuTarget, function: GpuFunction) -> None:
+    def __init__(self, target: GpuTarget, function: GpuFunction, helpers: dict[str, str]) -> None:
+        """`helpers` collects the text of the functions that the code calls, by their names."""
         super().__init__(target, function)
+        self._function, self._helpers = function, helpers
         self.declarations: list[str] = []
         self.lines: list[str] = []
         self._depth = 1
@@ -89,6 +97,43 @@ class OpenClBuilder(GpuBuilder):
             numbers = np.asarray(values).astype(dtype).reshape(-1)
         return self._wrap(dtype, [_literal(number, dtype) for number in numbers])
 
+    def _soft(
+        self, name: str, result: DType, method: Callable[..., Value], kind: DType, *values: Value
+    ) -> Value:
+        """Calls, not yet made, to a helper that applies a method of `SoftFloat` for `kind`."""
+        name = f"{name}_{kind}"
+        if name not in self._helpers:
+            k, labels = OpenClBuilder(self.target, self._function, {}), "ab"[: len(values)]
+            answer = method(SoftFloat(k, kind), *(k._wrap(u64, [label]) for label in labels))
+            answer = answer.cast(unsigned(result)).view(result) if result != boolean else answer
+            head = f"{c_type(result)} {name}({', '.join(f'ulong {label}' for label in labels)})"
+            lines = (
+                f"__attribute__((noinline)) {head} {{",
+                *k.lines,
+                f"  return {answer.handle[0]};",
+            )
+            self._helpers[name] = "\n".join([*lines, "}"])
+        bits = (v.view(unsigned(v.dtype)) if v.dtype.kind == "f" else v for v in values)
+        lanes = zip(*(value.handle for value in bits), strict=True)
+        return self._wrap(result, [f"{name}({', '.join(operands)})" for operands in lanes])
+
+    def _exactly(self, op: str, template: str, *values: Value) -> Value:
+        """A float operation: by the device's `template` wherever that is sure to be right."""
+        kind, target = values[0].dtype, self.target
+        result, rounds = boolean if op in COMPARISONS else kind, op in ("/", "sqrt")
+        if kind == f32 and target.subnormals and (target.exact_division or not rounds):
+            return self.each(result, template, *values)
+        if op in COMPARISONS:
+            name, method = f"compare{COMPARISONS.index(op)}", partial(SoftFloat.compare, op=op)
+        else:
+            name = _ARITHMETIC.get(op, op)
+            method = getattr(SoftFloat, name)
+        calls = self._soft(name, result, method, kind, *values)
+        if kind == f64 or rounds:
+            return self.each(result, "{}", calls)
+        tiny = [(value.view(u32) * 2 - 1) < 2 * _SMALL for value in values]
+        return self.each(result, f"{{}} ? {{}} : {template}", tiny[0] | tiny[-1], calls, *values)
+
     def operate(self, op: str, a: Value, b: Value) -> Value:
         dtype = a.dtype
         if op in ("min", "max") and dtype.kind == "f":
@@ -96,6 +141,8 @@ class OpenClBuilder(GpuBuilder):
         if dtype == f16:
             result = self.operate(op, a.cast(f32), b.cast(f32))
             return result if op in COMPARISONS else result.cast(f16)
+        if dtype.kind == "f":
+            return self._exactly(op, f"{{}} {op} {{}}", a, b)
         if op in ("min", "max"):
             return self.each(dtype, f"{op}({{}}, {{}})", a, b)
         if op in ("+", "-", "*", "<<") and dtype.kind in "iu":
@@ -114,7 +161,21 @@ class OpenClBuilder(GpuBuilder):
             return self.each(f32, "widen_half({})", value).cast(dtype)
         if dtype == f16:
             return self.each(f16, "narrow_half({})", value.cast(f32))
+        if f64 in (value.dtype, dtype):
+            return self.each(dtype, "{}", self._converted(value, dtype))
         return self.each(dtype, f"({c_type(dtype)}){{}}", value)
+
+    def _converted(self, value: Value, dtype: DType) -> Value:
+        source = value.dtype
+        if dtype.kind != "f":
+            return self._soft("truncate", u64, SoftFloat.to_integer, source, value).cast(dtype)
+
+        def convert(soft: SoftFloat, bits: Value) -> Value:
+            if source.kind == "f":
+                return soft.from_float(SoftFloat(soft.k, source), bits)
+            return soft.from_integer(source.kind == "i", bits)
+
+        return self._soft(f"{source}_to", dtype, convert, dtype, value)
 
     def view(self, value: Value, dtype: DType) -> Value:
         source, kind = value.dtype, c_type(dtype)
@@ -156,9 +217,15 @@ class OpenClBuilder(GpuBuilder):
         return self._wrap(values[0].dtype, [lane for value in values for lane in value.handle])
 
     def math(self, function: str, *values: Value) -> Value:
-        operands = [value.cast(f32) for value in self._match(*values)]
-        template = f"{function}({', '.join(['{}'] * len(operands))})"
-        return self.each(f32, template, *operands).cast(values[0].dtype)
+        operands = self._match(*values)
+        dtype = operands[0].dtype
+        if function == "fabs":
+            return (operands[0].view(unsigned(dtype)) & 2 ** (8 * dtype.itemsize - 1) - 1).view(
+                dtype
+            )
+        if dtype == f16:
+            return self.math(function, *(value.cast(f32) for value in operands)).cast(f16)
+        return self._exactly(function, f"{function}({', '.join(['{}'] * len(values))})", *operands)
 
     def var(self, initial: Value) -> Variable:
         return _Local(self, initial)
@@ -265,9 +332,8 @@ def _dot_function(a: DType, b: DType, target: GpuTarget) -> list[str]:
     return [f"int {_dot_name(a, b)}(uint a, uint b, int total) {{", *body, "}"]
 
 
-def print_kernel(name: str, function: GpuFunction, target: GpuTarget) -> str:
+def _kernel(name: str, function: GpuFunction, k: OpenClBuilder) -> str:
     """A scalar argument is one parameter, and a pointer two: a buffer and an offset in bytes."""
-    k = OpenClBuilder(target, function)
     parameters: list[str] = []
 
     def parameter(argument: Value | Pointer) -> Any:
@@ -284,7 +350,10 @@ def print_kernel(name: str, function: GpuFunction, target: GpuTarget) -> str:
     return "\n".join([head, *k.declarations, *k.lines, "}"])
 
 
-def print_program(kernels: Sequence[str], target: GpuTarget) -> str:
+def print_program(functions: dict[str, GpuFunction], target: GpuTarget) -> str:
+    """The source of one program with a kernel for each function, by its name."""
+    helpers: dict[str, str] = {}
+    kernels = [_kernel(name, f, OpenClBuilder(target, f, helpers)) for name, f in functions.items()]
     bytes_ = np.dtype("int8"), u8
     lines = [
         "#pragma OPENCL FP_CONTRACT OFF",
@@ -292,4 +361,4 @@ def print_program(kernels: Sequence[str], target: GpuTarget) -> str:
         "ushort narrow_half(float x) { ushort y; vstore_half_rte(x, 0, (half *)&y); return y; }",
         *(line for a in bytes_ for b in bytes_ for line in _dot_function(a, b, target)),
     ]
-    return "\n".join([*lines, *kernels, ""])
+    return "\n".join([*lines, *helpers.values(), *kernels, ""])

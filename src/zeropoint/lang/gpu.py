@@ -5,11 +5,12 @@ Kernels need not care: the builder follows the powers of two that divide each of
 the widest accesses that it can prove aligned.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from zeropoint.target.gpu import GpuTarget
 
@@ -22,6 +23,8 @@ from .values import Operand, Pointer, Size, Value
 WIDEST = 16
 #: The threads that share one matrix tile.
 WARP = 32
+#: The values of up to so many threads are merged in one round, and those of more in a tree.
+_GATHERED = 8
 
 
 class Address(NamedTuple):
@@ -71,12 +74,16 @@ class GpuBuilder(Builder):
     def write(self, pointer: Pointer, value: Value) -> None:
         """One aligned store, likewise."""
 
+    def await_inputs(self) -> None:
+        """Wait for the launches before, on a device that starts a launch before they end."""
+
     def dot_tiles(self, total: Value, a: Value, b: Value) -> Value:
         """total[16][8] + a[16][32] · b[32][8] over a whole warp, where `target.tensor_cores`.
 
         The thread 4g + t holds, for j = 4t to 4t + 3, the bytes a[g][j], a[g + 8][j],
         a[g][j + 16] and a[g + 8][j + 16]; the bytes b[j][g] and b[j + 16][g]; and the int32
         total[g][2t], total[g][2t + 1], total[g + 8][2t] and total[g + 8][2t + 1].
+        Operands of half the length have only the first 16 terms.
         """
         raise NotImplementedError
 
@@ -185,37 +192,42 @@ class GpuBuilder(Builder):
 
     def combine(
         self,
-        merge: Callable[[list[Value], list[Value]], list[Value]],
-        values: list[Value],
+        merge: Callable[[Value, Value], Value],
+        value: Value,
         parts: Size,
         spacing: Size = 1,
-    ) -> list[Value]:
+    ) -> Value:
         """Merge the values of `parts` threads, `spacing` apart, and give all of them the result.
 
         `parts` is a power of two, and `parts * spacing` divides the group. No thread may skip it.
         """
         if isinstance(parts, int) and parts == 1:
-            return values
+            return value
         thread = self.thread()
         part = thread // spacing % parts
-        boards = [self.shared(self.threads * value.lanes, value.dtype) for value in values]
+        first = thread - part * spacing
+        # Each piece has a board of its own, so that neighbouring threads use different banks.
+        lanes = min(value.lanes, WIDEST // value.dtype.itemsize)
+        boards = [self.shared(self.threads * lanes, value.dtype) for _ in value.split(lanes)]
 
-        def post(values: list[Value]) -> None:
-            for board, value in zip(boards, values, strict=True):
-                board.store(thread * value.lanes, value)
+        def post(value: Value) -> None:
+            for board, piece in zip(boards, value.split(lanes), strict=True):
+                board.store(thread * lanes, piece)
 
-        def posted_by(other: Value) -> list[Value]:
-            return [b.load(other * v.lanes, v.lanes) for b, v in zip(boards, values, strict=True)]
+        def posted_by(other: Value) -> Value:
+            return self.concat([board.load(other * lanes, lanes) for board in boards])
 
-        post(values)
+        post(value)
         self.barrier()
+        if isinstance(parts, int) and parts <= _GATHERED:
+            return functools.reduce(merge, (posted_by(first + i * spacing) for i in range(parts)))
         half = self.var(self.value(parts, self.index) >> 1)
         with self.loop_while(lambda: half.get() > 0):
             with self.when(part < half.get()):
                 post(merge(posted_by(thread), posted_by(thread + half.get() * spacing)))
             self.barrier()
             half.set(half.get() >> 1)
-        return posted_by(thread - part * spacing)
+        return posted_by(first)
 
 
 def is_byte_dot(total: Value, a: Value, b: Value) -> bool:
@@ -237,6 +249,9 @@ def both(*conditions: Value | bool) -> Value | bool:
 
 class GpuKernel(ABC):
     """A frozen dataclass that describes one function; its fields count as a `CpuKernel`'s do."""
+
+    #: Whether `emit` starts on its constants, and calls `await_inputs` before all other memory.
+    starts_early: ClassVar[bool] = False
 
     @abstractmethod
     def emit(self, k: GpuBuilder) -> None:
@@ -264,4 +279,6 @@ class GpuFunction:
             address = Address(parameter(argument), next(alignments))
             return replace(argument, builder=k, handle=address)
 
+        if not self.kernel.starts_early:
+            k.await_inputs()
         bind(self.kernel, fetch).emit(k)

@@ -20,8 +20,6 @@ class GpuTarget:
     exact_division: bool = True
     #: Whether its float32 arithmetic keeps subnormal numbers.
     subnormals: bool = True
-    #: Whether it has float64. OpenCL never uses that, and computes the same bits in integers.
-    float64: bool = False
 
     #: The fastest dot product.
     dot: ClassVar[Dot] = Dot.of(4, "uint8", "int8", "int32")

@@ -47,10 +47,8 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
         )
         return Value(self, call, i32)
 
-    def await_earlier_kernels(self) -> None:
-        """Let the next kernel start up while this one runs, then wait for the one before."""
+    def await_inputs(self) -> None:
         if self.target.capability >= OVERLAPPING_LAUNCHES:
-            self.invoke("llvm.nvvm.griddepcontrol.launch.dependents", VOID)
             self.invoke("llvm.nvvm.griddepcontrol.wait", VOID)
 
     def thread(self) -> Value:
@@ -168,7 +166,7 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
         types = dict.fromkeys(f"{_letter(value.dtype)}8" for value in (a, b))
         words = [word.handle for v in (a.view(u32), b.view(u32), total) for word in v.split(1)]
         result = self.invoke(
-            f"llvm.nvvm.mma.m16n8k32.row.col.{'.'.join(types)}",
+            f"llvm.nvvm.mma.m16n8k{4 * b.lanes}.row.col.{'.'.join(types)}",
             ir.LiteralStructType([_WORD] * 4),
             *words,
         )
@@ -199,7 +197,8 @@ def compile_to_ptx(function: GpuFunction, target: GpuTarget) -> str:
     # llvmlite accepts only the attributes that it knows, and no string ones.
     set.add(definition.attributes, f'"nvvm.reqntid"="{function.threads}"')
     k = NvptxBuilder(definition, target, function)
-    k.await_earlier_kernels()
+    if target.capability >= OVERLAPPING_LAUNCHES:
+        k.invoke("llvm.nvvm.griddepcontrol.launch.dependents", VOID)
     parameters = iter(definition.args)
     function.emit(k, lambda _: next(parameters))
     k.ir.ret_void()

@@ -1,13 +1,13 @@
 """Convolution of bytes as a matrix product of pixels and filters, straight from registers.
 
 A warp computes one tile. Its thread 4g + t holds the pixels g, g + 8, ... and the t-th quarter
-of the tile's filters, which are neighbours in the result and so leave in one store. The order of
-a sum's terms is free, so each thread loads consecutive bytes of a pixel, and the weights are
-packed to match. No operand passes through shared memory; the first-level cache does that job.
+of the tile's filters, which are neighbours in the result and so leave in one store. No operand
+passes through shared memory; the first-level cache does that job.
 """
 
 import math
-from abc import ABC, abstractmethod
+import operator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,84 +28,17 @@ from zeropoint.lang.gpu import WARP, WIDEST, GpuBuilder, GpuKernel, both
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 
+from .engines import BLOCK_COLUMNS, BLOCK_ROWS, QUARTERS, Dots, Engine, Tiles
 from .indexing import Extent, Grid
 from .launch import Launch
 from .window import Axis, axes_of
 
-#: The pixels and the filters of one `dot_tiles`, and the threads that share a pixel.
-BLOCK_PIXELS, BLOCK_FILTERS, QUARTERS = 16, 8, 4
 #: A sum of up to this many steps is unrolled, so that all its loads are under way at once.
 _UNROLLED = 4
 
 
-@dataclass(frozen=True)
-class Engine(ABC):
-    """Multiplies one step of a block. A thread's total is 2 pixels by 2 filters."""
-
-    #: The bytes of one pixel that a thread loads in a step.
-    share: int
-
-    @property
-    @abstractmethod
-    def step(self) -> int:
-        """The terms of each sum in one step."""
-
-    @abstractmethod
-    def first_term(self, quarter: Value) -> Size:
-        """Where in a step the thread's share begins."""
-
-    @abstractmethod
-    def pack(self, block: Array) -> Array:
-        """Order weights [..., quarter, filter of the pair, term] as `weights` reads them."""
-
-    @abstractmethod
-    def weights(self, k: GpuBuilder, block: Pointer, lane: Value) -> Value: ...
-
-    @abstractmethod
-    def multiply(
-        self, k: GpuBuilder, total: Value, pixels: list[Value], weights: Value
-    ) -> Value: ...
-
-
-class Tiles(Engine):
-    @property
-    def step(self) -> int:
-        return QUARTERS * self.share
-
-    def first_term(self, quarter: Value) -> Size:
-        return quarter * self.share
-
-    def pack(self, block: Array) -> Array:
-        return block
-
-    def weights(self, k: GpuBuilder, block: Pointer, lane: Value) -> Value:
-        return block.load(lane * self.share, self.share)
-
-    def multiply(self, k: GpuBuilder, total: Value, pixels: list[Value], weights: Value) -> Value:
-        for start in range(0, self.share, 8):
-            words = [pixel[i : i + 4] for i in (start, start + 4) for pixel in pixels]
-            total = k.dot_tiles(total, k.concat(words), weights[start : start + 8])
-        return total
-
-
-class Dots(Engine):
-    @property
-    def step(self) -> int:
-        return self.share
-
-    def first_term(self, quarter: Value) -> Size:
-        return 0
-
-    def pack(self, block: Array) -> Array:
-        return block.swapaxes(-2, -3)
-
-    def weights(self, k: GpuBuilder, block: Pointer, lane: Value) -> Value:
-        mine = block + (lane & QUARTERS - 1) * self.share
-        return k.concat([mine.load(i * QUARTERS * self.share, self.share) for i in (0, 1)])
-
-    def multiply(self, k: GpuBuilder, total: Value, pixels: list[Value], weights: Value) -> Value:
-        left = k.concat([pixel for pixel in pixels for _ in (0, 1)])
-        return k.dot(total, left, weights.repeat(left.lanes))
+#: One step's bytes of each pixel, and of each block of filters.
+Operands = tuple[list[Value], list[Value]]
 
 
 class Origin(NamedTuple):
@@ -177,14 +110,16 @@ class Tiling(NamedTuple):
     warps: int = 4
     #: Whether a group's warps take the same pixels, as opposed to the same filters.
     share_pixels: bool = True
+    #: The steps whose loads are all under way at once.
+    unroll: int = 1
 
     @property
     def pixels(self) -> int:
-        return self.down * BLOCK_PIXELS
+        return self.down * BLOCK_ROWS
 
     @property
     def filters(self) -> int:
-        return self.across * BLOCK_FILTERS
+        return self.across * BLOCK_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -205,6 +140,8 @@ class Product(GpuKernel):
     groups: int
     #: The filters of one group.
     filters: int
+
+    starts_early = True
 
     def emit(self, k: GpuBuilder) -> None:
         tiling, thread = self.tiling, k.thread()
@@ -227,11 +164,12 @@ class Product(GpuKernel):
         factors = [factor.load(mine, lanes) for factor in self.factors]
         origins = [self.patches.locate(k, p, group * self.patches.depth) for p in pixels]
         start = bias if tiling.parts == 1 else k.select(part.eq(0), bias, 0)
-        sums = self._accumulate(k, origins, start, panel, part, lane)
+        sums: Iterable[Value] = self._accumulate(k, origins, start, panel, part, lane)
         if self.remainders is not None:
             remainders = self.remainders.load(mine, lanes)
-            sums = [row[:lanes] + row[lanes] * remainders for row in sums]
-        sums = k.combine(_add, sums, tiling.parts, WARP)
+            sums = (row[:lanes] + row[lanes] * remainders for row in sums)
+        if tiling.parts > 1:
+            sums = k.combine(operator.add, k.concat(list(sums)), tiling.parts, WARP).split(lanes)
 
         first = place * tiling.filters + quarter * lanes
         live: Size = k.min(self.filters - first, lanes) if self.filters % tiling.filters else lanes
@@ -254,42 +192,57 @@ class Product(GpuKernel):
         panel: Value,
         part: Value,
         lane: Value,
-    ) -> list[Value]:
-        """Each pixel's sums. With remainders, the sum of its own codes follows them."""
+    ) -> Iterator[Value]:
+        """Each pixel's sums. With remainders, the sum of its own codes follows them.
+
+        A short sum gives one block of pixels before it starts on the next, which saves registers.
+        """
         engine, tiling = self.engine, self.tiling
         pairs = start.split(2) + [k.value(0, i32, 2)] * (self.remainders is not None)
-        totals = [[k.var(pair.repeat(4)) for pair in pairs] for _ in range(tiling.down)]
-        block = BLOCK_FILTERS * engine.step
-        first_term = engine.first_term(lane & QUARTERS - 1)
-
-        def take(turn: Size, overhangs: bool) -> None:
-            step = part + turn * tiling.parts if tiling.parts > 1 else k.value(turn, k.index)
-            first = step * engine.step + first_term
-            pixels = self.patches.load(k, origins, first, engine.share, overhangs)
-            blocks = self.weights + (panel * self.steps + step) * (tiling.across * block)
-            weights = [engine.weights(k, blocks + i * block, lane) for i in range(tiling.across)]
-            weights.append(k.value(1, i8, weights[0].lanes))
-            for i, row in enumerate(totals):
-                for total, operand in zip(row, weights, strict=False):
-                    total.set(engine.multiply(k, total.get(), pixels[2 * i : 2 * i + 2], operand))
-
+        initial, block = [pair.repeat(4) for pair in pairs], BLOCK_COLUMNS * engine.step
         turns = self.steps // tiling.parts
         whole = self.patches.terms // (engine.step * tiling.parts)
-        if turns <= _UNROLLED and self.patches.depth % 4 == 0:
-            for unrolled in range(turns):
-                take(unrolled, unrolled >= whole)
+
+        def step(turn: Size) -> Value:
+            return part + turn * tiling.parts if tiling.parts > 1 else k.value(turn, k.index)
+
+        def weights_of(turn: Size) -> list[Value]:
+            blocks = self.weights + (panel * self.steps + step(turn)) * (tiling.across * block)
+            weights = [engine.load(k, blocks + i * block, lane) for i in range(tiling.across)]
+            return [*weights, k.value(1, i8, weights[0].lanes)]
+
+        def pixels_of(turn: Size) -> list[Value]:
+            first = step(turn) * engine.step + engine.first_term(lane)
+            overhangs = whole <= (turn if isinstance(turn, int) else turns - 1)
+            return self.patches.load(k, origins, first, engine.share, overhangs)
+
+        def added(i: int, totals: list[Value], operands: Iterable[Operands]) -> list[Value]:
+            for pixels, weights in operands:
+                totals = [
+                    engine.multiply(k, total, pixels[2 * i : 2 * i + 2], columns)
+                    for total, columns in zip(totals, weights, strict=False)
+                ]
+            return totals
+
+        blocks: Iterable[list[Value]]
+        if turns == tiling.unroll:
+            weights = [weights_of(turn) for turn in range(turns)]
+            k.await_inputs()
+            operands = [(pixels_of(turn), weights[turn]) for turn in range(turns)]
+            blocks = (added(i, initial, operands) for i in range(tiling.down))
         else:
-            with k.loop(turns) as turn:
-                take(turn, whole < turns)
-        return [
-            k.concat([total.get()[half : half + 2] for total in row])
-            for row in totals
-            for half in (0, 2)
-        ]
-
-
-def _add(a: list[Value], b: list[Value]) -> list[Value]:
-    return [x + y for x, y in zip(a, b, strict=True)]
+            rows = [k.var(k.concat(initial)) for _ in range(tiling.down)]
+            k.await_inputs()
+            with k.loop(0, turns, tiling.unroll) as turn:
+                operands = [
+                    (pixels_of(turn + i), weights_of(turn + i)) for i in range(tiling.unroll)
+                ]
+                for i, row in enumerate(rows):
+                    row.set(k.concat(added(i, row.get().split(4), operands)))
+            blocks = (row.get().split(4) for row in rows)
+        for totals in blocks:
+            for half in (0, 2):
+                yield k.concat([total[half : half + 2] for total in totals])
 
 
 def byte_filters(site: Site[Conv]) -> Filters:
@@ -311,7 +264,7 @@ def choose_tiling(site: Site[Conv], engine: Engine) -> Tiling:
     filters, steps = count // site.op.groups, ceil_div(math.prod(window), engine.step)
     warps = min(4, site.target.threads // WARP)
     widest = 8 if isinstance(engine, Tiles) and round_up(filters, 64) < 1.2 * filters else 4
-    across = min(widest, 1 << (ceil_div(filters, BLOCK_FILTERS) - 1).bit_length())
+    across = min(widest, 1 << (ceil_div(filters, BLOCK_COLUMNS) - 1).bit_length())
     tiling = Tiling(2, across, warps=warps)
     if not site.specialised:
         return tiling
@@ -333,9 +286,12 @@ def choose_tiling(site: Site[Conv], engine: Engine) -> Tiling:
 def plan(site: Site[Conv], kind: type[Tiles | Dots]) -> Launch:
     op, x, (count, height, width, depth) = site.op, site.inputs[0], site.inputs[1].shape
     groups, filters, terms = op.groups, count // op.groups, height * width * depth
-    engine = kind(8 if kind(8).step >= terms else WIDEST)
+    engine = kind(next((share for share in (4, 8) if kind(share).step >= terms), WIDEST))
     tiling = choose_tiling(site, engine)
     steps = round_up(ceil_div(terms, engine.step), tiling.parts)
+    if steps // tiling.parts <= _UNROLLED and (depth % 4 == 0 or terms <= 32):
+        tiling = tiling._replace(unroll=steps // tiling.parts)
+    tiling = tiling._replace(unroll=math.gcd(tiling.unroll, steps // tiling.parts))
     padded = round_up(filters, tiling.filters)
 
     def per_filter(values: Array) -> Pointer:

@@ -7,7 +7,7 @@ the thread's tile whose window it meets, with zero weights for the rows that do 
 
 import math
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, islice, product
 
 import numpy as np
 
@@ -22,12 +22,15 @@ from zeropoint.ops.window import Pair
 from zeropoint.quant import Array
 
 from .conv import byte_filters, multiplies_bytes, padding_word
+from .engines import transpose
 from .indexing import Grid, within
 from .launch import Launch
 from .window import Axis, axes_of
 
 #: The window is unrolled, so it must not be larger than this.
 _MOST_TAPS = 81
+#: The words of weights that a thread loads before its inputs are ready.
+_EARLY_WEIGHTS = 24
 
 
 def _quads(rows: Axis, height: int) -> list[list[int]]:
@@ -43,25 +46,6 @@ def _meetings(rows: Axis, height: int) -> list[tuple[int, int]]:
         for row, (i, quad) in product(range(height), enumerate(_quads(rows, height)))
         if set(quad) & set(rows.positions(row))
     ]
-
-
-def _transpose(k: GpuBuilder, rows: list[Value]) -> Value:
-    """Up to four rows of channels as [channel][row]. Missing rows hold anything."""
-    lanes = rows[0].lanes
-    a, b, c, d = (rows + rows[-1:] * 3)[:4]
-    if lanes % 4:
-        return k.concat([a, b, c, d]).shuffle(i % 4 * lanes + i // 4 for i in range(4 * lanes))
-    words = []
-    for start, half in product(range(0, lanes, 4), (0, 2)):
-        zipped = [half, half + 4, half + 1, half + 5]
-        upper = k.permute(a[start : start + 4], b[start : start + 4], zipped)
-        if len(rows) < 4:
-            lower, picks = c[start : start + 4], [[0, 1, half + 4, 0], [2, 3, half + 5, 0]]
-        else:
-            lower = k.permute(c[start : start + 4], d[start : start + 4], zipped)
-            picks = [[0, 1, 4, 5], [2, 3, 6, 7]]
-        words += [k.permute(upper, lower, pick) for pick in picks]
-    return k.concat(words)
 
 
 @dataclass(frozen=True)
@@ -82,6 +66,8 @@ class Depthwise(GpuKernel):
     factors: tuple[Pointer, ...]
     rescaler: Rescaler
     y: Epilogue
+
+    starts_early = True
 
     def emit(self, k: GpuBuilder) -> None:
         (rows, columns), (height, width) = self.axes, self.tile
@@ -112,6 +98,12 @@ class Depthwise(GpuKernel):
         fill = k.value(self.fill, u32).repeat(ceil_div(lanes, 4)).view(x.dtype)[:lanes]
         across = {j: within(left + j, columns.inputs) for j in columns.reach(width)}
         down = {i: within(top + i, rows.inputs) for i in rows.reach(height)}
+        sums = dict.fromkeys(product(range(height), range(width)), self.bias.load(channel, lanes))
+        layout = list(product(_meetings(rows, height), range(columns.taps), range(self.planes)))
+        mine = self.weights + channel * 4
+        weights = (mine.load(i * self.channels * 4, lanes * 4) for i in range(len(layout)))
+        early = list(islice(weights, _EARLY_WEIGHTS // lanes))
+        k.await_inputs()
         loaded = {
             (i, j): k.load_if(
                 down[i] & across[j], x + (i * columns.inputs + j) * self.channels, fill
@@ -119,17 +111,13 @@ class Depthwise(GpuKernel):
             for i, j in product(down, across)
         }
         quads = [
-            {j: _transpose(k, [loaded[i, j] for i in quad]) for j in across}
+            {j: transpose(k, [loaded[i, j] for i in quad]) for j in across}
             for quad in _quads(rows, height)
         ]
-        sums = dict.fromkeys(product(range(height), range(width)), self.bias.load(channel, lanes))
-        mine = self.weights + channel * 4
-        layout = product(_meetings(rows, height), range(columns.taps), range(self.planes))
-        for index, ((row, quad), tap, _) in enumerate(layout):
-            weights = mine.load(index * self.channels * 4, lanes * 4)
+        for ((row, quad), tap, _), words in zip(layout, chain(early, weights), strict=True):
             for column in range(width):
                 codes = quads[quad][columns.positions(column)[tap]]
-                sums[row, column] = k.dot(sums[row, column], codes, weights)
+                sums[row, column] = k.dot(sums[row, column], codes, words)
         return sums
 
 

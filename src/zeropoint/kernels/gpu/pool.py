@@ -8,44 +8,35 @@ from typing import Any
 
 import numpy as np
 
+from zeropoint.arith.folds import (
+    Extreme,
+    Finish,
+    Index,
+    Place,
+    Rescaled,
+    Squares,
+    Sum,
+    recoding,
+    span,
+    stored_type,
+)
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.cpu.folding import elements
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div, f32
+from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel, both
 from zeropoint.ops.pool import Pool, PoolIndices
 from zeropoint.ops.reduce import averaging, same_encoding
-from zeropoint.quant import Array, DType
+from zeropoint.quant import Array
 
-from .folds import Extreme, Fold, Leader, Recoding, Scaling, State, Sum, element_type, worst
+from .folding import Totals
 from .indexing import Grid, vector_lanes, within
 from .launch import Launch
 from .window import Axis, axes_of
 
 #: Windows of up to this many taps are unrolled.
 _UNROLLED = 25
-
-
-class Finish(ABC):
-    @abstractmethod
-    def __call__(self, k: GpuBuilder, state: State, row: Value, column: Value) -> Value:
-        """The result at this row and column."""
-
-
-@dataclass(frozen=True)
-class Maximum(Finish):
-    recoding: Recoding | None
-
-    def __call__(self, k: GpuBuilder, state: State, row: Value, column: Value) -> Value:
-        return self.recoding(k, state[0]) if self.recoding else state[0]
-
-
-@dataclass(frozen=True)
-class Place(Finish):
-    dtype: DType
-
-    def __call__(self, k: GpuBuilder, state: State, row: Value, column: Value) -> Value:
-        return state[1].cast(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -71,31 +62,41 @@ class ByWindow:
         return self.numbers.load(self.rows.load(row) + self.columns.load(column))
 
 
+class Closing(ABC):
+    @abstractmethod
+    def __call__(self, k: GpuBuilder, total: Value, row: Value, column: Value) -> Value:
+        """The result at this row and column."""
+
+
 @dataclass(frozen=True)
-class Average(Finish):
-    #: What the zero point adds to a window's sum, since padding reads as the zero point too.
-    excess: Value | int
+class Anywhere(Closing):
+    finish: Finish
+
+    def __call__(self, k: GpuBuilder, total: Value, row: Value, column: Value) -> Value:
+        return self.finish(k, total)
+
+
+@dataclass(frozen=True)
+class Average(Closing):
     multipliers: ByWindow
-    scaling: Scaling
+    finish: Rescaled
 
-    def __call__(self, k: GpuBuilder, state: State, row: Value, column: Value) -> Value:
-        return self.scaling(k, state[0] - self.excess, self.multipliers(row, column))
+    def __call__(self, k: GpuBuilder, total: Value, row: Value, column: Value) -> Value:
+        return self.finish.by(k, total, [self.multipliers(row, column)])
 
 
 @dataclass(frozen=True)
-class RootMeanSquare(Finish):
+class RootMeanSquare(Closing):
     counts: ByWindow
-    scaling: Scaling
+    finish: Rescaled
 
-    def __call__(self, k: GpuBuilder, state: State, row: Value, column: Value) -> Value:
-        return self.scaling(k, k.math("sqrt", state[0].cast(f32) / self.counts(row, column)))
+    def __call__(self, k: GpuBuilder, total: Value, row: Value, column: Value) -> Value:
+        return self.finish(k, k.math("sqrt", total.cast(f32) / self.counts(row, column)))
 
 
 @dataclass(frozen=True)
 class Pooling(GpuKernel):
     x: Pointer
-    #: What a tap outside the input reads.
-    fill: Value
     #: [image, tile, column, vector of channels]
     tiles: Grid
     axes: tuple[Axis, Axis]
@@ -103,8 +104,8 @@ class Pooling(GpuKernel):
     height: int
     unrolled: bool
     lanes: int
-    fold: Fold
-    finish: Finish
+    totals: Totals
+    close: Closing
     y: Epilogue
 
     def emit(self, k: GpuBuilder) -> None:
@@ -114,21 +115,22 @@ class Pooling(GpuKernel):
             first = tile * self.height
             top, left = rows.start(first), columns.start(column)
             x = self.x + (image * rows.inputs * columns.inputs * channels + vector * self.lanes)
-            states = (self._unrolled if self.unrolled else self._looped)(k, x, top, left, channels)
-            results, pieces = [], []
-            for i, state in enumerate(states):
+            windows = (self._unrolled if self.unrolled else self._looped)(k, x, top, left, channels)
+            values, pieces = [], []
+            for i, window in enumerate(windows):
                 row = k.min(first + i, rows.outputs - 1) if i else first
-                results.append(self.finish(k, state, row, column))
+                total = self.totals.close(k, window, rows.taps * columns.taps)
+                values.append(self.close(k, total, row, column))
                 pixel = (image * rows.outputs + row) * columns.outputs + column
                 live = k.select(first + i < rows.outputs, self.lanes, 0) if i else None
                 pieces.append(Piece(pixel * channels + vector * self.lanes, self.lanes, live))
-            self.y.store(k, k.concat(results), *pieces)
+            self.y.store(k, k.concat(values), *pieces)
 
     def _unrolled(
         self, k: GpuBuilder, x: Pointer, top: Value, left: Value, channels: Size
-    ) -> list[State]:
+    ) -> list[Value]:
         """Each input row is folded once, for all the windows that it lies in."""
-        (rows, columns), fill = self.axes, self.fill.repeat(self.lanes)
+        (rows, columns), totals, fill = self.axes, self.totals, self._fill(k)
         corner = x + (top * columns.inputs + left) * channels
         across = {j: columns.holds(left + j) for j in columns.positions(0)}
         taps = {}
@@ -137,34 +139,36 @@ class Pooling(GpuKernel):
             down = within(top + i, rows.inputs)
             taps[i] = [k.load_if(both(down, across[j]), line + j * channels, fill) for j in across]
         lines = {}
-        for i, line_taps in taps.items():
-            lines[i] = self.fold.start(k, self.lanes)
-            for tap in line_taps:
-                lines[i] = self.fold.add(k, lines[i], tap, top)
-        merge = functools.partial(self.fold.merge, k)
+        for i, (first, *others) in taps.items():
+            lines[i] = totals.add(k, None, first, 0)
+            for tap in others:
+                lines[i] = totals.add(k, lines[i], tap, 0)
         return [
-            functools.reduce(merge, (lines[i] for i in rows.positions(result)))
-            for result in range(self.height)
+            functools.reduce(functools.partial(totals.merge, k), map(lines.__getitem__, window))
+            for window in map(rows.positions, range(self.height))
         ]
 
     def _looped(
         self, k: GpuBuilder, x: Pointer, top: Value, left: Value, channels: Size
-    ) -> list[State]:
+    ) -> list[Value]:
         rows, columns = self.axes
-        state = [k.var(value) for value in self.fold.start(k, self.lanes)]
+        total = k.var(self.totals.none(k, self.lanes))
         with k.loop(rows.taps) as i, k.loop(columns.taps) as j:
             row, column = top + i * rows.dilation, left + j * columns.dilation
-            pixel, inside = (
-                row * columns.inputs + column,
-                both(rows.holds(row), columns.holds(column)),
-            )
-            tap = k.load_if(inside, x + pixel * channels, self.fill.repeat(self.lanes))
-            # Padding ties with the lowest element, so it takes the index that loses ties.
-            index = k.select(inside, pixel, worst("min", k.index))
-            added = self.fold.add(k, [variable.get() for variable in state], tap, index)
-            for variable, value in zip(state, added, strict=True):
-                variable.set(value)
-        return [[variable.get() for variable in state]]
+            pixel = row * columns.inputs + column
+            inside = both(rows.holds(row), columns.holds(column))
+            tap = k.load_if(inside, x + pixel * channels, self._fill(k))
+            # Padding ties with the lowest element, so it takes the position that loses ties.
+            position = k.select(inside, pixel, rows.inputs * columns.inputs)
+            total.set(self.totals.add(k, total.get(), tap, position))
+        return [total.get()]
+
+    def _fill(self, k: GpuBuilder) -> Value:
+        """What a tap outside the input reads: real zero, or what never wins."""
+        fold = self.totals.fold
+        fill = fold.zero_point if isinstance(fold, Sum) else fold.filler
+        fill = fill.cast(self.x.dtype) if isinstance(fill, Value) else fill
+        return k.value(fill, self.x.dtype, self.lanes)
 
 
 def choose_height(site: Site[Any]) -> int:
@@ -175,30 +179,35 @@ def choose_height(site: Site[Any]) -> int:
     return 4 if op.stride[0] == 1 and op.window[0] <= 3 else 2
 
 
-def _launch(site: Site[Any], fold: Fold, fill: float, finish: Finish) -> Launch:
+def _launch(site: Site[Any], totals: Totals, close: Closing) -> Launch:
     op, x, (batch, rows, columns, channels) = site.op, site.inputs[0], site.output.shape
     unrolled = math.prod(op.window) <= _UNROLLED and isinstance(op, Pool)
     height = choose_height(site) if unrolled else 1
     lanes = min(vector_lanes(channels, x.dtype), 16 if isinstance(op, Pool) else 4)
     tiles = batch, ceil_div(rows, height), columns, channels // lanes
     kernel = Pooling(
-        site.read(x),
-        site.scalar(fill, element_type(x.spec)),
+        elements(site),
         Grid.of(site, tiles),
         axes_of(site, op.window),
         height,
         unrolled,
         lanes,
-        fold,
-        finish,
+        totals,
+        close,
         Epilogue.of(site),
     )
     return Launch.over(site, kernel, math.prod(tiles))
 
 
 def _maximum(site: Site[Pool]) -> Launch:
-    dtype = element_type(site.inputs[0].spec)
-    return _launch(site, Extreme("max", dtype), worst("max", dtype), Maximum(Recoding.of(site)))
+    x = site.inputs[0].spec
+    totals = Totals.of(Extreme(stored_type(x.dtype), largest=True), 1)
+    return _launch(site, totals, Anywhere(recoding(x, site.output.spec, site)))
+
+
+def _sums(site: Site[Pool], kind: type[Sum | Squares]) -> Totals:
+    x = site.inputs[0].spec
+    return Totals.of(kind(x.dtype, site.offset(x.zero_point, i32)), math.prod(site.op.window))
 
 
 def _keeps_codes(site: Site[Pool]) -> bool:
@@ -220,31 +229,29 @@ def max_pool_requantizing(site: Site[Pool]) -> Launch:
 @candidate(Pool, when=lambda site: site.op.kind == "avg", fuses=in_epilogue)
 def avg_pool(site: Site[Pool]) -> Launch:
     """An exact sum and one rounding, which any change of scale joins."""
-    x, out, taps = site.inputs[0].spec, site.output.spec, math.prod(site.op.window)
-    fold = Sum.of(site, taps)
-    finish = Average(
-        site.offset(x.zero_point * taps, fold.dtype),
-        ByWindow.of(site, lambda counts: site.op.rescaling(out, x, counts).multiplier),
-        Scaling.of(site, averaging(x, out), np.inf if x.quant is None else 2.0**17),
-    )
-    return _launch(site, fold, x.zero_point, finish)
+    op, x, out = site.op, site.inputs[0].spec, site.output.spec
+    finish = Rescaled.of(averaging(x, out), site, math.prod(op.window) * span(x.dtype))
+    multipliers = ByWindow.of(site, lambda counts: op.rescaling(out, x, counts).multiplier)
+    return _launch(site, _sums(site, Sum), Average(multipliers, finish))
 
 
 @candidate(Pool, when=lambda site: site.op.kind == "l2", fuses=in_epilogue)
 def l2_pool(site: Site[Pool]) -> Launch:
     """An exact sum of squares, then one root."""
     x, out = site.inputs[0].spec, site.output.spec
-    finish = RootMeanSquare(ByWindow.of(site, np.asarray), Scaling.of(site, averaging(x, out)))
+    finish = Rescaled.of(averaging(x, out), site, span(x.dtype) + 1)
     return _launch(
-        site, Sum.of(site, math.prod(site.op.window), squares=True), x.zero_point, finish
+        site, _sums(site, Squares), RootMeanSquare(ByWindow.of(site, np.asarray), finish)
     )
 
 
-@candidate(PoolIndices, fuses=in_epilogue)
+@candidate(PoolIndices, when=lambda site: site.inputs[0].dtype.itemsize <= 4, fuses=in_epilogue)
 def max_pool_indices(site: Site[PoolIndices]) -> Launch:
-    """Each window's first maximum."""
-    dtype = element_type(site.inputs[0].spec)
-    return _launch(site, Leader("max", dtype), worst("max", dtype), Place(site.output.dtype))
+    """The maximum of keys that hold each element above its position."""
+    x = site.inputs[0]
+    place = Place(stored_type(x.dtype), largest=True, last=False)
+    totals = Totals.of(place, x.shape[1] * x.shape[2] + 1)
+    return _launch(site, totals, Anywhere(Index(place, 0, site.output.dtype)))
 
 
 CANDIDATES = (max_pool, max_pool_requantizing, avg_pool, l2_pool, max_pool_indices)

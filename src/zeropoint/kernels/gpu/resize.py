@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from zeropoint.arith.rescale import Encoder
+from zeropoint.arith.folds import Finish, Rescaled, recoding
+from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, Source, in_epilogue
+from zeropoint.kernels.cpu.exact import Bilinear
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8, u32
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel
+from zeropoint.ops.exact import ExactBilinear
 from zeropoint.ops.reduce import same_encoding
 from zeropoint.ops.resize import Interpolation, Resize
 from zeropoint.ops.sampling import Taps
 
-from .elementwise import map_launch
-from .folds import Recoding, Scaling
+from .elementwise import InRuns, map_launch
 from .indexing import Extent, Grid, vector_lanes
 from .launch import Launch
 from .movement import Remapped
@@ -27,19 +30,21 @@ from .movement import Remapped
 @dataclass(frozen=True)
 class Recoded(Source):
     x: Source
-    recoding: Recoding
+    finish: Finish
 
     def load(self, piece: Piece) -> Value:
         x = self.x.load(piece)
-        return self.recoding(x.k, x)
+        return self.finish(x.k, x)
 
 
 @candidate(Resize, when=lambda site: site.op.picks(site.inputs[0].spec), fuses=in_epilogue)
 def resize_nearest(site: Site[Resize]) -> Launch:
     """Each result is a copy of one code, requantized only if the quantization changes."""
     rows, columns = (site.op.taps(site.inputs[0].spec, axis).indices[:, 0] for axis in (0, 1))
-    picked, recoding = Remapped.of(site, [None, rows, columns], None), Recoding.of(site)
-    return map_launch(site, Recoded(picked, recoding) if recoding else picked, max(picked.unit, 4))
+    picked = Remapped.of(site, [None, rows, columns], None)
+    x, out = site.inputs[0].spec, site.output.spec
+    source = picked if same_encoding(x, out) else Recoded(picked, recoding(x, out, site))
+    return map_launch(site, source, max(picked.unit, 4))
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Table:
         return self.indices.load(output * 2, 2).split(1), self.weights.load(output * 2, 2).split(1)
 
     def mix(self, k: GpuBuilder, output: Value, lanes: int, at: Callable[[Value], Value]) -> Value:
-        """Σ weight · at(index), tap by tap. Adding to -0 changes nothing, not even a zero's sign."""
+        """Σ weight · at(index), tap by tap. A start of -0 keeps even a zero's sign."""
         total = k.var(k.value(-0.0, f32, lanes))
         with k.loop(output * self.taps, (output + 1) * self.taps) as tap:
             total.set(total.get() + at(self.indices.load(tap)) * self.weights.load(tap))
@@ -103,7 +108,7 @@ class Interpolating(GpuKernel):
     #: Whether bytes meet whole weights below 256, so that no sum rounds and any order will do.
     exact: bool
     border: tuple[Pointer, ...]
-    scaling: Scaling
+    finish: Rescaled
     y: Epilogue
 
     def emit(self, k: GpuBuilder) -> None:
@@ -127,7 +132,7 @@ class Interpolating(GpuKernel):
                     shares = k.concat([c.load(column.output).repeat(unit) for column in columns])
                     sums += a.load(row) + b.load(row) * shares
                 offset = (image * outputs + row) * self.bands.inner[-1].size * self.lanes + first
-                self.y.store(k, self.scaling(k, sums), Piece(offset, self.lanes))
+                self.y.store(k, self.finish(k, sums), Piece(offset, self.lanes))
 
     def _reader(self, k: GpuBuilder, column: Column, lanes: int) -> Callable[[Pointer], Value]:
         """Gives the column's sums along any input row."""
@@ -202,10 +207,10 @@ def _interpolate(site: Site[Resize]) -> Launch:
     band = choose_band(site, out.size // lanes)
     band = ceil_div(height, ceil_div(height, band))
     bands = batch, ceil_div(height, band), width * channels // lanes
-    scaling = Scaling.of(site, mixing.rescaling)
+    finish = Rescaled.of(mixing.rescaling, site, math.inf if x.quant is None else 2.0**100)
     if _keeps_codes(site) and mixing.border is None and site.op.mode != "cubic":
         # A mean of codes is a code. The centre is the same for every quantization.
-        scaling = Scaling(scaling.multiplier, Encoder(out.dtype, mixing.centre, True), False)
+        finish = replace(finish, rescaler=ByFloat(Encoder(out.dtype, mixing.centre, True)))
     kernel = Interpolating(
         site.read(site.inputs[0]),
         (site.size(x.shape[1]), site.size(x.shape[2]), site.size(height)),
@@ -218,7 +223,7 @@ def _interpolate(site: Site[Resize]) -> Launch:
         site.scalar(mixing.centre, f32),
         _is_exact(site, mixing),
         () if mixing.border is None else tuple(map(site.constant, mixing.border_terms())),
-        scaling,
+        finish,
         Epilogue.of(site),
     )
     return Launch.over(site, kernel, math.prod(bands))
@@ -241,4 +246,43 @@ def resize_rescaling(site: Site[Resize]) -> Launch:
     return _interpolate(site)
 
 
-CANDIDATES = (resize_nearest, resize_codes, resize_rescaling)
+@dataclass(frozen=True)
+class Corners(InRuns):
+    """LiteRT's bilinear resize: each pixel from its four neighbours."""
+
+    x: Pointer
+    #: The input's height and width.
+    sizes: tuple[Size, Size]
+    #: The result's [image, row, column, channel].
+    grid: Grid
+    rows: Table
+    columns: Table
+    unit: int
+
+    def run(self, first: Value, lanes: int) -> Value:
+        (image, row, column, channel), (height, width) = self.grid.unravel(first), self.sizes
+        lines = list(zip(*self.rows.pair(row), strict=True))
+        x, channels = self.x + channel, self.grid.inner[-1].aligned
+        corners = [
+            (x.load(((image * height + line) * width + side) * channels, lanes), down, across)
+            for side, across in zip(*self.columns.pair(column), strict=True)
+            for line, down in lines
+        ]
+        return Bilinear._mix(SimpleNamespace(x=self.x, down=self.rows), first.k, corners)
+
+
+@candidate(ExactBilinear, fuses=in_epilogue)
+def bilinear_exact(site: Site[ExactBilinear]) -> Launch:
+    """Four weighted neighbours for each pixel, summed in LiteRT's order."""
+    (x,), shape = site.inputs, site.output.shape
+    rows, columns = (
+        Table(site.constant(indices.astype(site.index)), site.constant(weights), 2)
+        for indices, weights in (site.op.taps(x.spec, axis) for axis in (0, 1))
+    )
+    sizes, unit = (site.size(x.shape[1]), site.size(x.shape[2])), math.gcd(shape[3], 4)
+    return map_launch(
+        site, Corners(site.read(x), sizes, Grid.of(site, shape, unit), rows, columns, unit), 4
+    )
+
+
+CANDIDATES = (resize_nearest, resize_codes, resize_rescaling, bilinear_exact)

@@ -6,7 +6,7 @@ from zeropoint.ir import Node, Op
 from zeropoint.kernels.candidate import Candidate, candidate
 from zeropoint.kernels.site import Site
 
-from . import conv, depthwise, direct, elementwise, movement, pool, reduce, resize
+from . import conv, depthwise, elementwise, matmul, movement, pool, reduce, resize, softmax, wide
 
 
 @candidate(Op)
@@ -18,10 +18,12 @@ def host(site: Site[Op]) -> Node:
 CANDIDATES: tuple[Candidate[Any], ...] = (
     *depthwise.CANDIDATES,
     *conv.CANDIDATES,
-    *direct.CANDIDATES,
+    *wide.CANDIDATES,
+    *matmul.CANDIDATES,
     *pool.CANDIDATES,
     *reduce.CANDIDATES,
     *resize.CANDIDATES,
+    *softmax.CANDIDATES,
     *elementwise.CANDIDATES,
     *movement.CANDIDATES,
     host,

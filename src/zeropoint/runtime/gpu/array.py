@@ -111,5 +111,9 @@ class DeviceArray:
             memory, memory.handle, self.shape, self.dtype, here, max_version
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It is restored on the host."""
+        return np.asarray, (self.to_host(),)
+
     def __repr__(self) -> str:
         return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device!r})"

@@ -25,19 +25,25 @@ from zeropoint.runtime.cache import cached
 from zeropoint.target.gpu import GpuTarget
 
 from . import dlpack
-from .device import Device, Memory, Replay
+from .device import FORKED, NO_ROOM, Device, Memory, Replay
 
 _STREAM = cu.CUstream(dlpack.DEFAULT_STREAM)
 _Attribute = cu.CUdevice_attribute
 #: The share of the card's memory that stays with us for reuse after it is freed.
 _KEPT_SHARE = 1 / 16
+_ADVICE = {
+    cu.CUresult.CUDA_ERROR_NOT_INITIALIZED: f"; {FORKED}",
+    cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY: f"; {NO_ROOM}",
+    cu.CUresult.CUDA_ERROR_UNSUPPORTED_PTX_VERSION: "; update NVIDIA's driver",
+}
 
 
 def _check(returned: tuple[Any, ...]) -> Any:
     """The first result of a driver call, if it has one."""
     if returned[0]:
         _, meaning = cu.cuGetErrorString(returned[0])
-        raise DeviceError(f"CUDA reports {returned[0].name}: {(meaning or b'').decode()}")
+        problem = f"CUDA reports {returned[0].name}: {(meaning or b'').decode()}"
+        raise DeviceError(problem + _ADVICE.get(returned[0], ""))
     return returned[1] if len(returned) > 1 else None
 
 
@@ -49,8 +55,7 @@ def discover() -> list[Device]:
         cause = str(error).partition("\n")[0]
         raise DeviceError(
             f"CUDA cannot start ({cause}). It needs an NVIDIA GPU and its driver: check that "
-            "`nvidia-smi` lists the GPU, that CUDA_VISIBLE_DEVICES does not hide it, and that "
-            "this process was not forked from one that used CUDA"
+            "`nvidia-smi` lists the GPU and that CUDA_VISIBLE_DEVICES does not hide it"
         ) from error
     return [CudaDevice(index) for index in range(count)]
 
@@ -59,7 +64,6 @@ def discover() -> list[Device]:
 class CudaMemory(Memory):
     """The handle is the address."""
 
-    release: Callable[["CudaMemory"], None]
     #: Whether work on another stream than ours may be using it.
     lent: bool = False
 
@@ -69,10 +73,6 @@ class CudaMemory(Memory):
 
     def overlaps(self, other: Memory) -> bool:
         return bool(-self.nbytes < self.handle - other.handle < other.nbytes)
-
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # At exit the driver may be gone before us.
-            self.release(self)
 
 
 class _Current:
@@ -120,7 +120,6 @@ class CudaDevice(Device):
             cores=self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
             capability=capability,
             tensor_cores=capability >= 80,
-            float64=True,
         )
         self._pool: Any = None
         self._loaded: weakref.WeakValueDictionary[str, _Kernel] = weakref.WeakValueDictionary()

@@ -1,5 +1,6 @@
 """What a GPU driver must provide, and how a device is found by its name."""
 
+import contextlib
 import functools
 import importlib
 import re
@@ -18,6 +19,9 @@ from zeropoint.target.gpu import GpuTarget
 DRIVERS = {"cuda": "cuda-bindings", "opencl": "pyopencl"}
 _NAME = re.compile(rf"({'|'.join(DRIVERS)})(?::([0-9]{{1,4}}))?")
 
+FORKED = "a GPU does not survive a fork, so start processes with the method 'spawn'"
+NO_ROOM = "use a smaller batch, release other arrays and models on it, or use device='cpu'"
+
 
 @dataclass(eq=False)
 class Memory:
@@ -26,6 +30,11 @@ class Memory:
     #: The driver's own reference to them.
     handle: Any
     nbytes: int
+    release: Callable[[Any], None]
+
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):  # At exit the driver may be gone before us.
+            self.release(self)
 
     @property
     def aligned(self) -> bool:
@@ -79,8 +88,7 @@ class Device(ABC):
     def out_of_memory(self, nbytes: int) -> DeviceError:
         return DeviceError(
             f"{self.name} ({self.model}, {self.memory_bytes / 2**20:,.0f} MiB) has no room for "
-            f"{nbytes / 2**20:,.1f} MiB more; use a smaller batch, release other arrays and "
-            "models on it, or use device='cpu'"
+            f"{nbytes / 2**20:,.1f} MiB more; {NO_ROOM}"
         )
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -23,7 +24,8 @@ class GpuExecutable(Executable):
         self, program: GpuProgram, gpu: Device, on_host: Callable[[Graph], Executable]
     ) -> None:
         self.inputs, self.outputs, self.steps = program.inputs, program.outputs, program.steps
-        self._gpu = gpu
+        self._gpu, self.empty = gpu, partial(DeviceArray, gpu)
+        self._ends = [(spec.shape, spec.dtype) for spec in (*self.inputs, *self.outputs)]
         constants = np.zeros(program.constants.size, np.uint8)
         program.constants.write(constants)
         self._resident = [
@@ -53,10 +55,23 @@ class GpuExecutable(Executable):
 
         return stage
 
+    def try_run(self, *arrays: Any) -> bool:
+        """Queue a run, if all inputs and outputs can be used where they lie."""
+        if len(arrays) != len(self._ends):
+            return False
+        for array, end in zip(arrays, self._ends, strict=True):
+            if not self._usable(array) or (array.shape, array.dtype) != end:
+                return False
+        for i in range(len(self.inputs), len(arrays)):
+            if any(arrays[i].memory.overlaps(other.memory) for other in arrays[:i]):
+                return False
+        self._queue(arrays)
+        return True
+
     def __call__(self, *inputs: Any) -> list[Any]:
         """The outputs: on the device if any input is, and otherwise on the host."""
         results = [self._empty(spec) for spec in self.outputs]
-        self._queue([self._readable(array) for array in inputs], results)
+        self._queue([*map(self._readable, inputs), *results])
         if any(isinstance(array, DeviceArray) for array in inputs):
             return results
         return [result.to_host() for result in results]
@@ -69,7 +84,7 @@ class GpuExecutable(Executable):
                 output.memory.overlaps(other.memory) for other in (*sources, *results)
             )
             results.append(output if direct else self._empty(spec))
-        self._queue(sources, results)
+        self._queue(sources + results)
         for output, result in zip(outputs, results, strict=True):
             if output is result or not result.size:
                 continue
@@ -80,8 +95,8 @@ class GpuExecutable(Executable):
             else:
                 output.gpu.write(output.memory, result.to_host())
 
-    def _queue(self, sources: Sequence[DeviceArray], results: Sequence[DeviceArray]) -> None:
-        slots = self._resident + [array.memory for array in (*sources, *results)]
+    def _queue(self, arrays: Sequence[DeviceArray]) -> None:
+        slots = self._resident + [array.memory for array in arrays]
         with self._lock:
             for stage in self._stages:
                 stage(slots)

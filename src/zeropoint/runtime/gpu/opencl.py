@@ -1,5 +1,6 @@
 """OpenCL devices, through pyopencl."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyopencl
 
-from zeropoint.codegen.opencl import print_kernel, print_program
+from zeropoint.codegen.opencl import print_program
 from zeropoint.compiler.gpu import FIRST_ARRAY, Dispatch, Place
 from zeropoint.errors import DeviceError
 from zeropoint.lang.gpu import GpuFunction
@@ -16,12 +17,15 @@ from zeropoint.quant import Array
 from zeropoint.runtime.cache import cached
 from zeropoint.target.gpu import GpuTarget
 
-from .device import Device, Memory, Replay
+from .device import FORKED, Device, Memory, Replay
 
 cl: Any = pyopencl
 
 #: The built programs that a device keeps loaded.
 _PROGRAMS = 256
+#: A new buffer costs far more than a kernel. So freed ones are kept for reuse: at most so many,
+#: within this share of the device's memory.
+_SPARES, _KEPT_SHARE = 32, 1 / 16
 
 
 def discover() -> list[Device]:
@@ -63,34 +67,49 @@ class OpenClDevice(Device):
     def __init__(self, device: Any, index: int) -> None:
         self.name, self.model = f"opencl:{index}", device.name.strip()
         self.memory_bytes, self.target = device.global_mem_size, _describe(device)
-        self._device, self._queue = device, None
+        self._device = device
+        self.queue: Any = None
         self._programs: dict[tuple[str, ...], Any] = {}
+        #: The size of each buffer that is free, the oldest first.
+        self._spare: dict[Any, int] = {}
+        self._process = os.getpid()
 
     def open(self) -> None:
-        if self._queue is None:
-            with self._reporting():
-                self._queue = cl.CommandQueue(cl.Context([self._device]))
-
-    @property
-    def queue(self) -> Any:
-        return self._queue
+        with self._reporting():
+            self.queue = self.queue or cl.CommandQueue(cl.Context([self._device]))
 
     @contextmanager
     def _reporting(self, nbytes: int = 0) -> Iterator[None]:
         """Drivers allocate lazily, so any call may find that `nbytes` do not fit."""
+        if os.getpid() != self._process:
+            raise DeviceError(f"{self.name} was used by this process's parent; {FORKED}")
         try:
             yield
         except cl.MemoryError as error:
+            self._spare.clear()
             raise self.out_of_memory(nbytes) from error
         except cl.Error as error:
             raise DeviceError(f"{self.name} ({self.model}) failed: {error}") from error
 
     def allocate(self, nbytes: int) -> Memory:
+        for buffer, size in self._spare.copy().items():
+            if size == nbytes and self._spare.pop(buffer, None) is not None:
+                return Memory(buffer, nbytes, self._free)
         if nbytes > self._device.max_mem_alloc_size:
             raise self.out_of_memory(nbytes)
         with self._reporting(nbytes):
             buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
-        return Memory(buffer, nbytes)
+        return Memory(buffer, nbytes, self._free)
+
+    def _free(self, memory: Memory) -> None:
+        """The queue is in order, so the buffer's next user comes after its last."""
+        self._spare[memory.handle] = memory.nbytes
+        room = self.memory_bytes * _KEPT_SHARE
+        for age, (buffer, size) in enumerate(reversed(self._spare.copy().items())):
+            if age < _SPARES and size <= room:
+                room -= size
+            else:
+                self._spare.pop(buffer, None)
 
     def write(self, memory: Memory, array: Array, offset: int = 0) -> None:
         with self._reporting(memory.nbytes):
@@ -116,10 +135,8 @@ class OpenClDevice(Device):
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
 
         def build() -> bytes:
-            kernels = [
-                print_kernel(f"k{i}", f, self.target) for i, f in enumerate(functions.values())
-            ]
-            source = cl.Program(context, print_program(kernels, self.target))
+            named = {f"k{i}": function for i, function in enumerate(functions.values())}
+            source = cl.Program(context, print_program(named, self.target))
             return bytes(source.build(options, cache_dir=False).binaries[0])
 
         program = self._programs.pop(keys, None)
