@@ -1,20 +1,35 @@
 """Each graph holds several cases, because OpenCL builds one large program faster than many."""
 
+import os
+
 import numpy as np
 import pytest
 
+from tests import spatial_cases
 from tests.gpu.support import check
 from tests.support import new_input, random_array, random_quant
 from zeropoint.ir import Graph, constant
 from zeropoint.ops import movement
 from zeropoint.ops.elementwise import Binary, Unary
+from zeropoint.ops.exact import ExactBilinear
 from zeropoint.ops.pool import Pool, PoolIndices
-from zeropoint.ops.reduce import Reduce
+from zeropoint.ops.reduce import KINDS, Reduce
 from zeropoint.ops.resize import Resize
+from zeropoint.ops.softmax import Softmax
 from zeropoint.quant import Quantization, Spec
 
 #: Signed codes in a model, and unsigned ones in a direct call.
 both_ways = pytest.mark.parametrize(("dtype", "specialised"), [(np.int8, True), (np.uint8, False)])
+
+
+#: Raise this for a wider sweep.
+ROUNDS = int(os.environ.get("ZEROPOINT_GPU_ROUNDS", 1))
+FAMILIES = {
+    "pool": (spatial_cases.pool_case, ["max", "avg", "l2", "indices"]),
+    "reduce": (spatial_cases.reduce_case, KINDS),
+    "resize": (spatial_cases.resize_case, ["nearest", "bilinear", "area", "cubic"]),
+    "softmax": (spatial_cases.softmax_case, [False, False, True]),
+}
 
 
 def case(graph, rng, op, shape, dtype, scale=None, result=None):
@@ -86,6 +101,36 @@ def test_reductions(gpu, rng, dtype, specialised):
     case(graph, rng, Reduce("argmin", (0,), last_index=True), (20_000,), dtype, result=np.int32)
     case(graph, rng, Reduce("sum", (1,)), (3, 0), dtype)
     check(graph, gpu, rng, specialised=specialised)
+
+
+@pytest.mark.parametrize("turn", range(ROUNDS))
+@pytest.mark.parametrize("specialised", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_cases(gpu, rng, family, specialised, turn):
+    make, kinds = FAMILIES[family]
+    graph, arrays = Graph(), []
+    for kind in kinds:
+        drawn = make(rng, kind)
+        x = new_input(graph, drawn.x.shape, drawn.x.dtype, drawn.x.quant)
+        graph.outputs.append(graph.add(drawn.op, x, dtype=drawn.dtype, quant=drawn.quant))
+        arrays.append(drawn.array(rng))
+    check(graph, gpu, rng, arrays=arrays, tolerance=1e-3, specialised=specialised)
+
+
+@both_ways
+def test_softmax(gpu, rng, dtype, specialised):
+    graph, lowest = Graph(), np.iinfo(dtype).min
+    for shape, axis in [((3, 1001), -1), ((2, 21, 12), 1)]:
+        x = new_input(graph, shape, dtype, random_quant(rng, dtype, 0.1))
+        graph.outputs.append(graph.add(Softmax(axis), x, quant=Quantization(1 / 256, lowest)))
+    check(graph, gpu, rng, specialised=specialised)
+
+
+def test_the_bilinear_resize_of_litert(gpu, rng):
+    graph = Graph()
+    case(graph, rng, ExactBilinear((13, 9), False, True), (2, 5, 7, 8), np.int8)
+    case(graph, rng, ExactBilinear((9, 14), True, False), (1, 4, 5, 3), np.uint8)
+    assert check(graph, gpu, rng) == ["bilinear_exact"] * 2
 
 
 def test_a_sum_beyond_int32(gpu, rng):

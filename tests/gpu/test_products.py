@@ -55,7 +55,7 @@ def test_dense_convolution(gpu, rng, case):
 
 
 @pytest.mark.parametrize("kernel", ["conv_tensor_cores", "conv_dot4"])
-@pytest.mark.parametrize("tiling", [(1, 2, 4), (2, 4, 1, 4, False), (1, 1, 2, 2, False)])
+@pytest.mark.parametrize("tiling", [(1, 2, 4), (2, 4, 1, 4, False, 2), (1, 1, 2, 2, False)])
 def test_any_tiling_gives_the_same_bytes(gpu, rng, monkeypatch, kernel, tiling):
     monkeypatch.setattr(conv, "choose_tiling", lambda site, engine: conv.Tiling(*tiling))
     if kernel == "conv_dot4" or gpu.target.tensor_cores:
@@ -105,7 +105,9 @@ def test_matmul_of_run_time_operands(gpu, rng, specialised):
     a = new_input(graph, (5, 8), np.uint8, Quantization(rng.uniform(0.1, 1, 5), range(5), 0))
     b = new_input(graph, (8, 4), np.int8, Quantization(rng.uniform(0.1, 1, 4), range(4), 1))
     graph.outputs.append(graph.add(MatMul(), a, b, new_input(graph, (4,), np.int32), dtype="f4"))
-    check(graph, gpu, rng, specialised=specialised)
+    kernels = check(graph, gpu, rng, specialised=specialised)
+    bytewise = "matmul_tensor_cores" if gpu.target.tensor_cores else "matmul_dot4"
+    assert kernels[:3] == [bytewise, bytewise, "matmul_wide"]
 
 
 def test_transposed_convolution(gpu, rng):

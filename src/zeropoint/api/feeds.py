@@ -8,8 +8,10 @@ import numpy as np
 from zeropoint.errors import InvalidTypeError, InvalidValueError
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array, Shape, Spec
+from zeropoint.runtime.gpu.array import DeviceArray
 
 from .array import QArray
+from .devices import as_array
 
 
 def accept(declared: Sequence[TensorInfo], given: Sequence[Any]) -> list[Array]:
@@ -45,11 +47,11 @@ def mismatch(info: TensorInfo, shape: Shape) -> str:
 
 def _is_list_of_arrays(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(
-        isinstance(item, np.ndarray | QArray) for item in value
+        isinstance(item, np.ndarray | QArray | DeviceArray) for item in value
     )
 
 
-def _typed(info: TensorInfo, value: Any) -> Array:
+def _typed(info: TensorInfo, value: Any) -> Any:
     if isinstance(value, QArray):
         if info.quant is None:
             raise InvalidTypeError(
@@ -65,13 +67,16 @@ def _typed(info: TensorInfo, value: Any) -> Array:
             )
         return value.codes
     try:
-        array = np.asarray(value)
+        array = as_array(value)
     except (TypeError, ValueError) as error:
         raise InvalidTypeError(f"input {info.name!r} is not an array: {error}") from None
-    if array.dtype.newbyteorder("=") == info.dtype or (
-        array.dtype == np.float64 and info.dtype == np.float32
+    if array.dtype == info.dtype:
+        return array
+    if isinstance(array, np.ndarray) and (
+        array.dtype.newbyteorder("=") == info.dtype
+        or (array.dtype == np.float64 and info.dtype == np.float32)
     ):
-        return array.astype(info.dtype, copy=False)
+        return array.astype(info.dtype)
     problem = f"input {info.name!r} takes {info.dtype}, got {array.dtype}"
     if info.quant is not None and array.dtype.kind == "f":
         problem += (

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import empty
-
 from zeropoint import quant
 from zeropoint.compiler.explanation import Explanation
 from zeropoint.loaders import ModelFile, ModelLike
 from zeropoint.loaders.source import TensorInfo
-from zeropoint.quant import Array, Shape
+from zeropoint.quant import CODE_TYPES, Array, Shape, Spec
+from zeropoint.runtime.gpu.array import DeviceArray
 
 from . import feeds
 from .array import QArray
-from .devices import Options
+from .devices import Options, device_of, to_device
+from .operators import conversion
 from .versions import Recipe, Version, Versions
 
 
@@ -67,23 +67,26 @@ class Model:
         """The outputs for these inputs, given in order or as one dict by name.
 
         Inputs and outputs have the types that the file declares; `dequantize` turns quantized
-        outputs into real values.
+        outputs into real values. If an input is on a GPU, the outputs stay there.
         """
         # The native entry checks the arrays itself, so the usual call does no more than this.
         version, results = self._latest, []
         if version is not None:
             for shape, dtype in version.results:
-                results.append(empty(shape, dtype))
+                results.append(version.executable.empty(shape, dtype))
         if version is None or not version.try_run(*inputs, *self._states, *results):
             arrays = feeds.accept(self.inputs, inputs)
+            self.versions.recipe.options.check_arrays(arrays)
             version = self._version(tuple(array.shape for array in arrays), arrays)
             results = version.executable(*arrays, *self._states)
+            if self._states and isinstance(results[0], DeviceArray) and device_of(*arrays) == "cpu":
+                results = [to_device(result, "cpu") for result in results]
         if self._states:
             count = len(self._states)
             results, self._states = results[:-count], results[-count:]
         if dequantize:
             return [
-                result if spec.quant is None else quant.dequantize(result, spec)
+                result if spec.quant is None else _dequantized(result, spec)
                 for result, spec in zip(results, version.executable.outputs, strict=False)
             ]
         return results
@@ -104,7 +107,8 @@ class Model:
         """
         arrays = feeds.accept(self.inputs, inputs)
         recorder = self.versions.recorder(arrays)
-        return recorder([*arrays, *self._states_like(recorder.initial_states)])
+        arrays += self._states_like(recorder.initial_states)
+        return recorder([to_device(x, "cpu") for x in arrays])
 
     def reset(self) -> None:
         """Put a stateful model back in the state that it was loaded with."""
@@ -140,6 +144,14 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
         return f"<zeropoint.Model {self.versions.recipe.file.name}: {inputs} -> {outputs}>"
+
+
+def _dequantized(codes: Any, spec: Spec) -> Any:
+    if not isinstance(codes, DeviceArray):
+        return quant.dequantize(codes, spec)
+    if spec.quant is not None and spec.dtype in CODE_TYPES:
+        return conversion.dequantize(QArray(codes, spec.quant))
+    return to_device(quant.dequantize(codes.to_host(), spec), codes.device)
 
 
 def _restore(recipe: Recipe, states: Sequence[Array]) -> Model:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from numpy import empty, ndarray
+from numpy import ndarray
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError
 from zeropoint.runtime.gpu.array import DeviceArray
@@ -16,7 +16,17 @@ _new = object.__new__
 
 
 class Plan:
-    __slots__ = ("container", "ends", "executable", "input_keys", "names", "only", "try_run")
+    __slots__ = (
+        "container",
+        "empty",
+        "ends",
+        "executable",
+        "input_keys",
+        "names",
+        "only",
+        "options",
+        "try_run",
+    )
 
     def __init__(
         self, trace: Trace, returned: Any, options: Options, *, specialised: bool = True
@@ -34,7 +44,8 @@ class Plan:
         graph = trace.graph.computing(trace.adopt(x).tensor for x in results)
         graph.inputs = [tensor for tensor in graph.inputs if tensor not in trace.frozen]
         self.executable = options.prepare(graph, specialised=specialised)
-        self.try_run = self.executable.try_run
+        self.options = options
+        self.try_run, self.empty = self.executable.try_run, self.executable.empty
         #: The meaning of each input's quantization, which the native entry cannot check.
         self.input_keys = [tensor.quant and tensor.quant.key for tensor in graph.inputs]
         #: A lone result's shape, type and quantization.
@@ -49,19 +60,20 @@ class Plan:
             return None
         shape, dtype, quant = self.only
         if quant is None:
-            result = empty(shape, dtype) if out is None else out
+            result = self.empty(shape, dtype) if out is None else out
             return result if self.try_run(*arrays, result) else None
         if out is None:
             out = _new(QArray)
-            out.codes, out.quant = empty(shape, dtype), quant
+            out.codes, out.quant = self.empty(shape, dtype), quant
         elif type(out) is not QArray or out.quant.key != quant.key:
             return None
         return out if self.try_run(*arrays, out.codes) else None
 
     def run(self, arrays: Sequence[Any], out: Any) -> Any:
         """The results for plain arrays that match the inputs' description."""
+        targets = [] if out is None else self._targets(out)
+        self.options.check_arrays([*arrays, *targets])
         if out is not None:
-            targets = self._targets(out)
             if not self.try_run(*arrays, *targets):
                 self.executable.run(arrays, targets)
             return out

@@ -17,7 +17,7 @@ from zeropoint.runtime.executable import Executable
 from zeropoint.runtime.native import trim_heap
 
 from . import feeds
-from .devices import Options
+from .devices import Options, to_device
 from .recording import Recorder
 
 T = TypeVar("T")
@@ -214,7 +214,7 @@ class Versions:
         if self.fixed_inputs and not arrays:
             names = [self.inputs[i].name for i in self.fixed_inputs]
             raise InvalidValueError(f"the graph depends on the values of {names}; run it first")
-        return [arrays[i] for i in self.fixed_inputs]
+        return [to_device(arrays[i], "cpu") for i in self.fixed_inputs]
 
     def _compile(self, shapes: tuple[Shape, ...], arrays: Sequence[Array]) -> Version:
         options = self.recipe.options

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ class Executable(ABC):
     #: `try_run(*inputs, *outputs)` is the fast way in. It takes any objects, and either runs
     #: and returns True, or does nothing and returns False: then check them and use `run`.
     try_run: Callable[..., bool] = staticmethod(lambda *arrays: False)
+    #: `empty(shape, dtype)` makes an output that `try_run` takes.
+    empty: Callable[..., Any] = staticmethod(np.empty)
 
     @abstractmethod
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:

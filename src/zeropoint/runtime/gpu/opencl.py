@@ -133,6 +133,8 @@ class OpenClDevice(Device):
         options = ["-cl-std=CL1.2", "-w"]
         if self.target.exact_division:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if not self.target.subnormals:
+            options.append("-cl-denorms-are-zero")
 
         def build() -> bytes:
             named = {f"k{i}": function for i, function in enumerate(functions.values())}
