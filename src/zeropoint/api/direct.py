@@ -15,6 +15,8 @@ import numpy as np
 from numpy import ndarray
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError
+from zeropoint.quant import Quantization
+from zeropoint.runtime.gpu.array import DeviceArray
 
 from . import devices
 from .array import QArray
@@ -36,7 +38,7 @@ class _Store:
         self.entries: dict[Hashable, Any] = {}
         self._heavy: dict[Hashable, int] = {}
 
-    def put(self, key: Hashable, entry: Plan | list[int], size: int = 0) -> None:
+    def put(self, key: Hashable, entry: Any, size: int = 0) -> None:
         self.entries[key] = entry
         if size:
             self._heavy[key] = size
@@ -67,6 +69,30 @@ class _Contents:
         return isinstance(other, _Contents) and self.data == other.data
 
 
+class _Guarded:
+    """A plan that holds the values of some operands, such as weights, while those last."""
+
+    def __init__(self, plan: Plan, contents: dict[int, _Contents]) -> None:
+        self.plan, self.contents = plan, contents
+
+    def attempt(self, arrays: list[Any], out: Any) -> Any:
+        for i, contents in self.contents.items():
+            # This compares an array of the same size without copying it.
+            if not contents.data.startswith(np.ascontiguousarray(arrays[i]).data):
+                return None
+        return self.plan.attempt([x for i, x in enumerate(arrays) if i not in self.contents], out)
+
+
+def _held(plan: Plan, contents: dict[int, _Contents]) -> int:
+    """The bytes that a plan keeps: tensors between its steps, and operands as given and packed."""
+    between = sum(step.spec.nbytes for step in plan.executable.steps[:-1])
+    return between + 3 * sum(len(operand.data) for operand in contents.values())
+
+
+def _tupled(items: list[Any]) -> tuple[Any, ...]:
+    return tuple([_tupled(item) if type(item) is list else item for item in items])
+
+
 def _hashable(value: Any) -> Any:
     """An argument's value in a form that later changes to the argument cannot touch."""
     if isinstance(value, list | tuple):
@@ -87,6 +113,18 @@ def naming(name: str) -> Iterator[None]:
         if not str(error).startswith(f"{name}:"):
             error.args = (f"{name}: {error}",)
         raise
+
+
+def check_arguments(function: Callable[..., Any], *args: Any, **options: Any) -> None:
+    """Raise what the call would for missing or unknown arguments, as an error of our own."""
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+    except ValueError:
+        return
+    try:
+        signature.bind(*args, **options)
+    except TypeError as error:
+        raise InvalidTypeError(str(error).replace(":", "")) from None
 
 
 class _Operator:
@@ -119,8 +157,8 @@ class _Operator:
         names = chain(self.parameters, repeat(""))
         return list(map(visit, names, args)), {n: visit(n, v) for n, v in options.items()}
 
-    def __call__(self, args: Any, options: Any, out: Any) -> tuple[Any, Plan | None]:
-        """The result, and the plan if it serves every call with this description."""
+    def __call__(self, args: Any, options: Any, out: Any, quick: Hashable, seen: int) -> Any:
+        """The result. The plan is also stored under `quick`, a key that describes `seen` arrays."""
         found: list[Operand] = []
 
         def describe(name: str, x: Any) -> Hashable:
@@ -132,42 +170,42 @@ class _Operator:
         if traces:
             if out is not None:
                 raise InvalidValueError("out has no use in a compiled function; return the result")
-            return self._trace(args, options, map(traces[0].adopt, found)), None
+            return self._trace(args, options, map(traces[0].adopt, found))
 
         outs = out if isinstance(out, tuple | list) else [out]
         device = device_of(*map(stored, found), *(map(stored, outs)))
         key: tuple[Any, ...] = (self, device, devices._default_threads, *described, *named.items())
-        plan, frozen = _store.entries.get(key), []
+        plan, contents = _store.entries.get(key), {}
         if isinstance(plan, list):
-            frozen = plan
-            plan = _store.entries.get((*key, *(_Contents(found[i]) for i in frozen)))
+            contents = {i: _Contents(found[i]) for i in plan}
+            plan = _store.entries.get((*key, *contents.values()))
         if plan is None:
-            plan, frozen = self._plan(args, options, found, device, key)
-        result = plan.run([stored(x) for i, x in enumerate(found) if i not in frozen], out)
-        # A plan of several steps has working memory, which only the first key accounts for.
-        lasting = device == "cpu" and not frozen and len(plan.executable.steps) <= 1
-        return result, plan if lasting else None
+            plan, contents = self._plan(args, options, found, device, key)
+        if quick is not None and seen == len(found) and (device == "cpu" or not contents):
+            _store.put(quick, _Guarded(plan, contents) if contents else plan, _held(plan, contents))
+        return plan.run([stored(x) for i, x in enumerate(found) if i not in contents], out)
 
     def _trace(self, args: Any, options: Any, stand_ins: Iterator[Traced]) -> Any:
         args, options = self._convert(args, options, lambda name, x: next(stand_ins))
-        return self.function(*args, **options)
+        try:
+            return self.function(*args, **options)
+        except TypeError:
+            check_arguments(self.function, *args, **options)
+            raise
 
     def _plan(
         self, args: Any, options: Any, found: list[Operand], device: str, key: tuple[Any, ...]
-    ) -> tuple[Plan, list[int]]:
+    ) -> tuple[Plan, dict[int, _Contents]]:
         trace = Trace()
         inputs = [trace.input(spec_of(x)) for x in found]
         trace.arrays = dict(zip(trace.graph.inputs, found, strict=True))
         returned = self._trace(args, options, iter(inputs))
         plan = Plan(trace, returned, Options(device), specialised=False)
-        frozen = [i for i, x in enumerate(inputs) if x.tensor in trace.frozen]
-        size = sum(step.spec.nbytes for step in plan.executable.steps[:-1])
-        if frozen:
-            _store.put(key, frozen)
-            key = (*key, *(_Contents(found[i]) for i in frozen))
-            size += 3 * sum(inputs[i].spec.nbytes for i in frozen)
-        _store.put(key, plan, size)
-        return plan, frozen
+        contents = {i: _Contents(found[i]) for i, t in enumerate(trace.arrays) if t in trace.frozen}
+        if contents:
+            _store.put(key, list(contents))
+        _store.put((*key, *contents.values()), plan, _held(plan, contents))
+        return plan, contents
 
 
 def operator(*operands: str) -> Callable[[F], F]:
@@ -179,19 +217,32 @@ def operator(*operands: str) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         thorough, count, plans = _Operator(function, operands), len(operands), _store.entries
+        names, takes_list = [name.strip("*?") for name in operands], operands[0].startswith("*")
 
+        # The quick way: a key that takes no checks to build, and one native call.
         @functools.wraps(function)
         def call(*args: Any, out: Any = None, **options: Any) -> Any:
-            parts, arrays = [call, devices._default_threads, args[count:], *options.items()], []
-            for x in args[:count]:
+            while len(args) < count and names[len(args)] in options:
+                args += (options.pop(names[len(args)]),)
+            listed = takes_list and args and type(args[0]) in (list, tuple)
+            parts: list[Any] = [call, devices._default_threads, listed]
+            arrays: list[Any] = []
+            for x in args[0] if listed else args[:count]:
                 if type(x) is QArray:
                     parts.append(x.quant.key)
                     x = x.codes
                 if type(x) is ndarray:
                     parts += x.shape, x.dtype
                     arrays.append(x)
+                elif type(x) is DeviceArray:
+                    parts += x.shape, x.dtype, x.gpu
+                    arrays.append(x)
                 else:
                     parts += type(x), x
+            parts += options
+            for x in (*args[count:], *options.values()):
+                kind = type(x)
+                parts += kind, x.key if kind is Quantization else _tupled(x) if kind is list else x
             key: Hashable = tuple(parts)
             try:
                 plan = plans.get(key)
@@ -200,10 +251,7 @@ def operator(*operands: str) -> Callable[[F], F]:
             if plan is not None and (result := plan.attempt(arrays, out)) is not None:
                 return result
             with naming(thorough.name):
-                result, plan = thorough(args, options, out)
-            if key is not None and plan is not None and len(plan.input_keys) == len(arrays):
-                _store.put(key, plan)
-            return result
+                return thorough(args, options, out, key, len(arrays))
 
         return cast(F, call)
 

@@ -9,7 +9,7 @@ from zeropoint.quant import CODE_TYPES, Spec
 
 from .array import QArray
 from .devices import Options
-from .direct import naming
+from .direct import check_arguments, naming
 from .plan import Plan
 from .tracing import Trace, Traced, as_operand, spec_of, stored
 
@@ -33,6 +33,7 @@ def compile(
         if not callable(function):
             raise InvalidTypeError(f"function must be callable, got {function!r}")
         options, described = Options(device, target, threads), _describe(specs)
+        check_arguments(function, *specs)
     return Program(function, described, options)
 
 
@@ -96,11 +97,18 @@ class Program:
     def __call__(self, *arrays: Any, out: Any = None) -> Any:
         """The function's results, in new arrays or else in `out`."""
         # The native entry checks shapes and types, which leaves only the quantization.
+        # The usual cases are spelled out, since a loop would double the time of a small call.
         plan = self._latest
         if len(arrays) == 1:
             (x,) = arrays
             if type(x) is QArray is type(out) and plan.ends == (x.quant.key, out.quant.key):  # noqa: SIM102
                 if plan.try_run(x.codes, out.codes):
+                    return out
+        elif len(arrays) == 2:
+            a, b = arrays
+            if type(a) is type(b) is QArray is type(out):
+                ends = a.quant.key, b.quant.key, out.quant.key
+                if plan.ends == ends and plan.try_run(a.codes, b.codes, out.codes):
                     return out
         keys, plain = [], []
         for x in arrays:

@@ -100,11 +100,11 @@ class Traced(Operable):
         return Traced(self.trace, build(self.trace.graph, self.tensor, *arguments))
 
     def frozen(self) -> "Traced":
-        """A constant, if the values are known now. A direct call then depends on them."""
-        if self.tensor not in self.trace.arrays:
-            return self
-        self.trace.frozen.add(self.tensor)
-        return self.trace.adopt(self.trace.arrays[self.tensor])
+        """Turn into a constant, if the values are known now. A direct call then depends on them."""
+        if self.tensor in self.trace.arrays:
+            self.trace.frozen.add(self.tensor)
+            self.tensor = self.trace.adopt(self.trace.arrays[self.tensor]).tensor
+        return self
 
     def _has_no_values(self, *arguments: object, **options: object) -> NoReturn:
         raise InvalidTypeError(

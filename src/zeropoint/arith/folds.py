@@ -320,8 +320,8 @@ class Divided(Finish):
 
     @classmethod
     def of(cls, out: Spec, arguments: Arguments, count: int = 1) -> "Divided":
-        divisors = (arguments.scalar(number, f64) for number in (count, out.scale))
-        return cls(*divisors, arguments.offset(out.zero_point, i32), out.dtype)
+        divisor, scale = (arguments.scalar(number, f64) for number in (count, out.scale))
+        return cls(divisor, scale, arguments.offset(out.zero_point, i32), out.dtype)
 
     def __call__(self, k: Builder, totals: Value) -> Value:
         steps = totals.cast(f64) / self.count / self.scale

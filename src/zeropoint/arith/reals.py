@@ -87,7 +87,9 @@ class QuantizerByReciprocal:
         scale = np.float32(out.scale * boost)
         return cls(
             None if plain else arguments.scalar(boost, f32),
-            *(arguments.scalar(number, f32) for number in (scale * _LIMIT, 1 / scale, -scale)),
+            arguments.scalar(scale * _LIMIT, f32),
+            arguments.scalar(1 / scale, f32),
+            arguments.scalar(-scale, f32),
             arguments.offset(out.zero_point, i32),
         )
 

@@ -29,4 +29,4 @@ class Abilities(NamedTuple):
     @classmethod
     def of(cls, arguments: Arguments) -> "Abilities":
         target = getattr(arguments, "target", None)
-        return cls(*(getattr(target, *field) for field in cls._field_defaults.items()))
+        return cls._make(getattr(target, *field) for field in cls._field_defaults.items())

@@ -178,7 +178,7 @@ class Binary(Elementwise):
         if self.function == "floor_divide":
             return a // b
         if self.function == "divide":
-            return (a - np.fmod(a, b)) // b
+            return np.asarray((a - np.fmod(a, b)) // b)
         if self.function == "power":
             # A negative power truncates to 0, except that of ±1.
             inverse = np.where(np.abs(a) == 1, a ** (b & 1), 0)

@@ -83,7 +83,7 @@ class Reduce(Op):
         rank = len(x.shape)
         if self.kind not in KINDS:
             self.reject(f"the kind of reduction must be one of {KINDS}")
-        if (self.kind, x.dtype) != ("sum", np.complex64):
+        if self.kind != "sum" or x.dtype != np.complex64:
             check_operand(self, x, integers=True)
         shown = self.axes[0] if len(self.axes) == 1 else self.axes
         if any(not -rank <= axis < rank for axis in self.axes):

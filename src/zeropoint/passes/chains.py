@@ -38,7 +38,7 @@ class Chains:
             return
         if isinstance(node.op, Conv) and node.inputs[0] in variables:
             self._chains[out] = Chain(node, ())
-        elif isinstance(node.op, Elementwise) and (chain := self._chains.get(*variables)):
+        elif isinstance(node.op, Elementwise) and (chain := self._chains.get(variables.pop())):
             scalars = all(x.data is None or x.spec.size == 1 for x in node.inputs)
             if scalars and out.shape == chain.conv.output.shape:
                 self._chains[out] = Chain(chain.conv, (*chain.functions, node))

@@ -40,7 +40,8 @@ def make_tables(graph: Graph, specialised: bool) -> Graph:
         else:
             roots[node.output] = root
 
-    producers, needed, nodes = graph.producers(), set(graph.outputs), []
+    producers, needed = graph.producers(), set(graph.outputs)
+    nodes: list[Node] = []
     for node in reversed(graph.nodes):
         out = node.output
         if out not in needed:

@@ -1,12 +1,15 @@
 """The affine map between integer codes and real values."""
 
-import operator
+import struct
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError
+
+#: One scale and zero point.
+_PAIR = struct.Struct("=fq")
 
 
 class Quantization:
@@ -28,31 +31,18 @@ class Quantization:
     def __init__(
         self, scale: ArrayLike, zero_point: ArrayLike | None = 0, axis: int | None = None
     ) -> None:
-        scales = _scales(scale)
-        zero_points = _zero_points(0 if zero_point is None else zero_point)
-        channels = max(scales.size, zero_points.size)
-        if scales.size not in (1, channels) or zero_points.size not in (1, channels):
-            raise InvalidValueError(
-                f"Quantization: {scales.size} scales do not match {zero_points.size} zero points"
-            )
-        fields: tuple[Any, ...]
-        if channels == 1:
-            axis = None
-            fields = float(scales[0]), int(zero_points[0])
-        else:
-            if not isinstance(axis, int | np.integer):
-                raise InvalidValueError(
-                    f"Quantization: {channels} channels need an integer axis, got axis={axis!r}"
-                )
-            axis = operator.index(axis)
-            fields = scales, zero_points = (
-                np.broadcast_to(scales, channels),
-                np.broadcast_to(zero_points, channels),
-            )
-        key = f"{axis}:".encode() + scales.tobytes() + zero_points.tobytes()
-        for name, value in zip(
-            ("scale", "zero_point", "axis", "key"), (*fields, axis, key), strict=True
+        if (
+            type(scale) is float
+            and type(zero_point) is int
+            and 1e-37 < scale < 1e38
+            and abs(zero_point) < 2**31
         ):
+            # This often stands inside an operator's call, which NumPy's checks would outlast.
+            content = _PAIR.pack(scale, zero_point)
+            fields = *_PAIR.unpack(content), None, b"None:" + content
+        else:
+            fields = _fields(_scales(scale), _zero_points(zero_point), axis)
+        for name, value in zip(("scale", "zero_point", "axis", "key"), fields, strict=True):
             object.__setattr__(self, name, value)
 
     def broadcast(self, rank: int) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
@@ -88,6 +78,24 @@ class Quantization:
         return f"Quantization({scales}, {zero_points}, axis={self.axis})"
 
 
+def _fields(scales: NDArray[Any], zero_points: NDArray[Any], axis: object) -> tuple[Any, ...]:
+    channels = max(scales.size, zero_points.size)
+    if scales.size not in (1, channels) or zero_points.size not in (1, channels):
+        raise InvalidValueError(
+            f"Quantization: {scales.size} scales do not match {zero_points.size} zero points"
+        )
+    if channels == 1:
+        pair = float(scales[0]), int(zero_points[0])
+        return *pair, None, b"None:" + _PAIR.pack(*pair)
+    if not isinstance(axis, int | np.integer):
+        raise InvalidValueError(
+            f"Quantization: {channels} channels need an integer axis, got axis={axis!r}"
+        )
+    scales, zero_points = (np.broadcast_to(values, channels) for values in (scales, zero_points))
+    key = f"{int(axis)}:".encode() + scales.tobytes() + zero_points.tobytes()
+    return scales, zero_points, int(axis), key
+
+
 def _numbers(name: str, given: ArrayLike) -> NDArray[Any]:
     values = np.asarray(given)
     if values.dtype.kind not in "iuf":
@@ -111,8 +119,8 @@ def _scales(given: ArrayLike) -> NDArray[np.float32]:
     return scales
 
 
-def _zero_points(given: ArrayLike) -> NDArray[np.int64]:
-    values = _numbers("zero_point", given)
+def _zero_points(given: ArrayLike | None) -> NDArray[np.int64]:
+    values = _numbers("zero_point", 0 if given is None else given)
     real = values.astype(np.float64)
     valid = (real == np.rint(real)) & (np.abs(real) < 2**31)
     if not valid.all():

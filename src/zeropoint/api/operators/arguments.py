@@ -47,6 +47,13 @@ def _items(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple | range) else None
 
 
+def flag(name: str, value: Any) -> bool:
+    """A truth value. Anything else is most likely an argument in the wrong position."""
+    if not isinstance(value, int | np.integer | np.bool_) or value not in (0, 1):
+        raise InvalidTypeError(f"{name} must be True or False, got {value!r:.80}")
+    return bool(value)
+
+
 def integer(name: str, value: Any) -> int:
     if not _is_integer(value):
         raise InvalidTypeError(f"{name} must be an integer, got {value!r:.80}")

@@ -62,7 +62,8 @@ def _extremes(name: str, x: Traced) -> Array:
 def _binary(function: str, given: dict[str, Any], quant: Any, dtype: Any) -> Traced:
     first = next((x for x in given.values() if isinstance(x, Traced)), None)
     if first is None:
-        raise InvalidTypeError(f"{' or '.join(given)} must be an array, got {given}")
+        shown = " and ".join(map(repr, given.values()))
+        raise InvalidTypeError(f"{' or '.join(given)} must be an array, got {shown}")
     operands = {name: _operand(name, x, first) for name, x in given.items()}
     a, b = operands.values()
 

@@ -15,7 +15,7 @@ from zeropoint.ops.resize import Resize
 from zeropoint.quant import Quantization
 
 from . import ranges
-from .arguments import check_operand, choice, image_size, pair, real, window_padding
+from .arguments import check_operand, choice, flag, image_size, pair, real, window_padding
 
 Sizes = int | tuple[int, int] | list[int]
 
@@ -39,7 +39,8 @@ def _geometry(
     size, window = image_size(x, layout), pair("window", window)
     stride = window if stride is None else pair("stride", stride)
     padding = window_padding(padding, size, window, stride)
-    return {"window": window, "stride": stride, "padding": padding, "ceil_mode": bool(ceil_mode)}
+    ceil_mode = flag("ceil_mode", ceil_mode)
+    return {"window": window, "stride": stride, "padding": padding, "ceil_mode": ceil_mode}
 
 
 @operator("x")
@@ -63,7 +64,7 @@ def max_pool2d(
     geometry = _geometry(x, window, stride, padding, ceil_mode, layout)
     to = ranges.encoding(x, quant, dtype, ranges.kept(x))
     maxima = _on_planes(x, Pool("max", **geometry), layout, to)
-    if not return_indices:
+    if not flag("return_indices", return_indices):
         return maxima
     return maxima, _on_planes(x, PoolIndices(**geometry), layout, Encoding(np.dtype(np.int64)))
 
@@ -85,7 +86,8 @@ def avg_pool2d(
     """The mean of each window, rounded once. Padding that counts is real zero."""
     geometry = _geometry(x, window, stride, padding, ceil_mode, layout)
     to = ranges.encoding(x, quant, dtype, ranges.kept(x))
-    return _on_planes(x, Pool("avg", bool(count_include_pad), **geometry), layout, to)
+    op = Pool("avg", flag("count_include_pad", count_include_pad), **geometry)
+    return _on_planes(x, op, layout, to)
 
 
 @operator("x")

@@ -94,10 +94,11 @@ def pad(
     `mode` is "constant", with the real `value`, or "edge", "reflect", "symmetric" or "wrap".
     """
     try:
-        spread = np.broadcast_to(pad_width, (x.ndim, 2))
-    except ValueError:
-        raise InvalidValueError(f"pad_width={pad_width!r} does not fit shape {x.shape}") from None
-    pairs = widths("pad_width", spread, x.ndim)
+        pairs = widths("pad_width", np.broadcast_to(pad_width, (x.ndim, 2)), x.ndim)
+    except (TypeError, ValueError):
+        raise InvalidValueError(
+            f"pad_width={pad_width!r} must be a count, a pair, or a pair for each axis of {x.shape}"
+        ) from None
     way = cast(movement.PadMode, choice("mode", mode, get_args(movement.PadMode)))
     number = real("value", value, finite=False)
     to = ranges.encoding(x, quant, dtype, ranges.kept(x, ("value", number))) if x.quant else None

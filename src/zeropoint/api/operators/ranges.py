@@ -17,9 +17,10 @@ Default = Callable[[DType], Quantization]
 
 def as_dtype(dtype: Any) -> DType:
     try:
-        return np.dtype(np.dtype(dtype).name)
+        element: DType = np.dtype(dtype)
     except (TypeError, ValueError):
         raise InvalidTypeError(f"dtype must be a NumPy type, got {dtype!r}") from None
+    return np.dtype(element.newbyteorder("=").str)
 
 
 def encoding(
@@ -97,7 +98,8 @@ def limits(x: Traced) -> Array:
 def possible_values(x: Traced) -> Array:
     """The real value of every code, or per channel that of 256 spread evenly, and zero."""
     if x.spec.per_channel:
-        return np.append(np.linspace(*limits(x), 256), 0)
+        lowest, highest = limits(x)
+        return np.append(np.linspace(lowest, highest, 256), 0)
     assert x.quant is not None
     return table_values(x.dtype, x.quant)
 

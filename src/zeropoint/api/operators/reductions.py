@@ -16,7 +16,7 @@ from zeropoint.ops.softmax import Softmax
 from zeropoint.quant import DType, Quantization
 
 from . import ranges
-from .arguments import check_operand, integer, integers, real
+from .arguments import check_operand, flag, integer, integers, real
 
 Axes = int | tuple[int, ...] | list[int] | None
 
@@ -53,7 +53,7 @@ def _reduction(kind: Kind, doc: str) -> Reduction:
     ) -> Operand:
         check_operand("x", x, "int32", "int64", *["complex64"] * (kind == "sum"))
         axes = tuple(range(x.ndim)) if axis is None else integers("axis", axis)
-        op = Reduce(kind, axes, bool(keepdims))
+        op = Reduce(kind, axes, flag("keepdims", keepdims))
         op.infer(x.spec)
         if kind in ("argmin", "argmax"):
             return x.then(op, to=_index_encoding(quant, dtype))

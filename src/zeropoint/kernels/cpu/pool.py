@@ -29,6 +29,7 @@ from zeropoint.lang import (
     i64,
     round_up,
 )
+from zeropoint.lang.values import S
 from zeropoint.ops.pool import Pool, PoolIndices, Windowed
 from zeropoint.ops.reduce import averaging, same_encoding
 from zeropoint.ops.window import extent
@@ -103,7 +104,7 @@ class Slide:
     def start(self, output: Size) -> Size:
         return output * self.stride - self.padding
 
-    def reach(self, outputs: Size) -> Size:
+    def reach(self, outputs: S) -> S:
         """The inputs from the first tap of so many outputs to the last."""
         return (outputs - 1) * self.stride + extent(self.window, self.dilation)
 
@@ -176,7 +177,7 @@ class Pooling(CpuKernel):
             return fold.term(k, x, line.dtype, tap * across.window)
 
         clear(k, line, before * channels, neutral)
-        unrolled = (last - first).eq(down.window) & (down.window <= _UNROLLED)
+        unrolled = k.binary("==", last - first, down.window) & (down.window <= _UNROLLED)
         if down.window <= _UNROLLED:
             with k.when(unrolled):
                 extra = fold.start(k, line.dtype, down.window)
@@ -215,14 +216,14 @@ class Pooling(CpuKernel):
                     totals = self._window(k, line + (pixel * step + offset), lanes)
                     finish(totals, pixel, [0] * lanes, offset, live)
             return
-        for pixel, live in k.strides(0, count, most):
+        for start, live in k.strides(0, count, most):
             taken = live if isinstance(live, int) else most
-            lanes = range(lanes_for(taken * channels, self.lanes))
-            pixels = [min(lane // channels, taken - 1) for lane in lanes]
-            wanted = [p * step + lane % channels for p, lane in zip(pixels, lanes, strict=True)]
-            wanted = list(lanes) if step == channels else wanted
-            totals = self._window(k, line + pixel * step, round_up(max(wanted) + 1, len(lanes)))
-            finish(totals.shuffle(wanted), pixel, pixels, 0, live * channels)
+            lanes = lanes_for(taken * channels, self.lanes)
+            pixels = [min(lane // channels, taken - 1) for lane in range(lanes)]
+            wanted = [p * step + lane % channels for lane, p in enumerate(pixels)]
+            wanted = list(range(lanes)) if step == channels else wanted
+            totals = self._window(k, line + start * step, round_up(max(wanted) + 1, lanes))
+            finish(totals.shuffle(wanted), start, pixels, 0, live * channels)
 
     def _window(self, k: CpuBuilder, line: Pointer, lanes: int) -> Value:
         """The totals of the windows that start at each of so many elements."""
@@ -233,7 +234,7 @@ class Pooling(CpuKernel):
             return fold.delay(k, column.cast(self.dtype), tap)
 
         if across.window <= _UNROLLED:
-            return functools.reduce(self._combine(k), map(term, range(across.window)))  # type: ignore[no-any-return]
+            return functools.reduce(self._combine(k), map(term, range(across.window)))
         total = k.var(term(0))
         with k.loop(1, across.window) as tap:
             total.set(fold.combine(k, total.get(), term(tap)))

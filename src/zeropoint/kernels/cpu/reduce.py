@@ -142,7 +142,7 @@ def _has_tiny_blocks(site: Site[Reduce]) -> bool:
 
 @candidate(Reduce, when=_has_tiny_blocks, fuses=in_epilogue)
 def reduce_blocks(site: Site[Reduce]) -> Launch:
-    """A few elements a result: shuffles give each element of a block a vector of its own."""
+    """Whole totals, rounded and saturated once; shuffles take their few elements apart."""
     layout = Layout.of(site)
     job = _job(site, layout, _fold(site, along_rows=False), layout.length)
     lanes = max(site.target.vector_bytes // job.x.dtype.itemsize, site.target.vector_bytes // 4)
@@ -156,7 +156,7 @@ def reduce_blocks(site: Site[Reduce]) -> Launch:
     fuses=in_epilogue,
 )
 def reduce_rows(site: Site[Reduce]) -> Launch:
-    """The last axis is reduced: a vector for each result, then one tree for many of them."""
+    """Whole totals, rounded and saturated once; each runs along a row, and many share a tree."""
     layout, fold = Layout.of(site), _fold(site, along_rows=True)
     lanes = block_lanes(site, fold.dtype(fold.run))
     lanes = max(lanes_for(site.size(layout.length), lanes), fold.density)
@@ -179,7 +179,7 @@ def _stacked(layout: Layout, lanes: int) -> int:
 
 @candidate(Reduce, when=_is_foldable, fuses=in_epilogue)
 def reduce_columns(site: Site[Reduce]) -> list[Launch]:
-    """Vectors of results run down the input; short rows are stacked to fill them."""
+    """Whole totals, rounded and saturated once; vectors of them run down the input."""
     layout, fold, x = Layout.of(site), _fold(site, along_rows=False), site.inputs[0].spec
     lanes = block_lanes(site, fold.dtype(fold.run))
     stacked = _stacked(layout, lanes)
@@ -194,8 +194,9 @@ def reduce_columns(site: Site[Reduce]) -> list[Launch]:
     totals = site.temporary(Spec([parts * layout.outer * layout.inner * (parts > 1)], job.dtype))
     shares = Shares(site.write(totals), *map(site.size, (parts, ceil_div(lines, parts), 0)))
     buffer = site.scratch(strip * stacked + 2 * lanes, job.dtype)
+    size = site.size
     kernel = Columns(
-        job, lanes, *map(site.size, (layout.inner, strip, stacked, band)), shares, buffer
+        job, lanes, size(layout.inner), size(strip), size(stacked), size(band), shares, buffer
     )
     first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips, ordered=parts == 1)
     if parts == 1:
@@ -207,7 +208,7 @@ def reduce_columns(site: Site[Reduce]) -> list[Launch]:
 
 @candidate(Reduce, when=_needs_order, fuses=in_epilogue)
 def reduce_in_order(site: Site[Reduce]) -> Launch:
-    """Real values in float64, first to last, with one result in each lane."""
+    """Real values in float64, first to last, saturated once; each lane holds a result."""
     layout, x = Layout.of(site), site.inputs[0].spec
     side_by_side = layout.by_columns and (layout.inner >= 8 or not site.specialised)
     if side_by_side:
