@@ -1,18 +1,18 @@
 import pytest
 
-from zeropoint.runtime import code
+from zeropoint.runtime.code import Code
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     """The kernels for which machine code is asked, whether or not a cache has it."""
-    keys, native = set(), code.native
+    keys, load = set(), Code.of
 
-    def recording(key, *arguments):
-        keys.add(key)
-        return native(key, *arguments)
+    def recording(routines, *arguments):
+        keys.update(key for key in routines if key.startswith("zeropoint.kernels"))
+        return load(routines, *arguments)
 
-    monkeypatch.setattr("zeropoint.runtime.cpu.native", recording)
+    monkeypatch.setattr(Code, "of", recording)
     return keys
 
 

@@ -1,6 +1,7 @@
 """Reductions: lay out the axes, and choose the fold and the way through the input."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -178,7 +179,7 @@ def _stacked(layout: Layout, lanes: int) -> int:
 
 
 @candidate(Reduce, when=_is_foldable, fuses=in_epilogue)
-def reduce_columns(site: Site[Reduce]) -> list[Launch]:
+def reduce_columns(site: Site[Reduce]) -> Launch | Sequence[Launch]:
     """Whole totals, rounded and saturated once; vectors of them run down the input."""
     layout, fold, x = Layout.of(site), _fold(site, along_rows=False), site.inputs[0].spec
     lanes = block_lanes(site, fold.dtype(fold.run))
@@ -200,7 +201,7 @@ def reduce_columns(site: Site[Reduce]) -> list[Launch]:
     )
     first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips, ordered=parts == 1)
     if parts == 1:
-        return [first]
+        return first
     joining = Shares(shares.totals, *map(site.size, (1, 0, parts)))
     second = replace(kernel, stacked=site.size(1), shares=joining)
     return [first, Launch(second, layout.outer, totals.spec.nbytes / 32, columns=strips)]
