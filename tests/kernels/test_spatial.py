@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.spatial_cases import Case, pool_case, reduce_case, resize_case, softmax_case
+from tests.spatial_cases import (
+    Case,
+    chance,
+    one_of,
+    pool_case,
+    reduce_case,
+    resize_case,
+    softmax_case,
+)
 from tests.support import build, check_kernels, new_input, random_array, random_quant
 from zeropoint.compiler.cpu import compile_for_cpu
 from zeropoint.ir import evaluate
@@ -69,9 +77,11 @@ CHOICES = [
     ("avg_pool_requantize", Pool("avg", True, **WINDOW), FINER),
     ("l2_pool", Pool("l2", **WINDOW), QUANT),
     ("reduce_blocks", Reduce("max", (3,)), FINER),
-    ("reduce_rows", Reduce("mean", (2, 3)), FINER),
+    ("reduce_short_rows", Reduce("mean", (2, 3)), FINER),
+    ("reduce_rows", Reduce("mean", (1, 2, 3)), FINER),
     ("reduce_columns", Reduce("mean", (1, 2)), FINER),
-    ("reduce_in_order", Reduce("prod", (3,)), QUANT),
+    ("reduce_short_products", Reduce("prod", (3,)), QUANT),
+    ("reduce_in_order", Reduce("prod", (1,)), QUANT),
     ("resize_nearest_codes", Resize((20, 31), "nearest"), QUANT),
     ("resize_nearest_requantize", Resize((20, 31), "nearest"), FINER),
     ("resize_codes", Resize((20, 31)), QUANT),
@@ -105,6 +115,25 @@ def test_one_kernel_serves_every_size_and_scale(target, kernel, op, quant):
     assert kernels((1, 700, 901, 3), 1e-4, 100) == first
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_short_rows(target, rng, kind):
+    """Code for any size holds this kernel too, so it can afford every length."""
+    for dtype, specialised, lengths in [
+        (one_of(rng, ["int8", "uint8"]), False, [5, 15, 16, 17, 32, 33, 112, 113, 127, 128, 129]),
+        ("int8", True, [one_of(rng, [9, 21, 72])]),
+        ("uint8", True, [one_of(rng, [10, 19, 127])]),
+    ]:
+        op, indexes = Reduce(kind, (1,), last_index=chance(rng)), kind.startswith("arg")
+        kernel = "reduce_short_products" if kind == "prod" else "reduce_short_rows"
+        for length in lengths:
+            shape = one_of(rng, [8, 63, 64, 65, 131]), length
+            x = Spec(shape, dtype, Quantization(0.02, 127 if dtype == "uint8" else -3))
+            case = Case(op, x, np.int64 if indexes else np.float32, None)
+            check(
+                case, target, rng, specialised=specialised, kernel=kernel if specialised else None
+            )
+
+
 @both_ways
 @pytest.mark.parametrize(
     "case",
@@ -118,6 +147,7 @@ def test_one_kernel_serves_every_size_and_scale(target, kernel, op, quant):
         of_bytes(Reduce("argmax", (0,), last_index=True), (9000, 70), None, np.int64),
         of_bytes(Reduce("sum", (0,)), (40, 20_000), Quantization(1.0)),
         of_bytes(Reduce("argmin", (1,)), (3, 70_000), None, np.int64),
+        of_bytes(Reduce("prod", (1,)), (9, 300), Quantization(1e38)),
         of_bytes(Softmax(), (37, 1001), PROBABILITY),
         of_bytes(Softmax(), (2, 40_000), Quantization(1e-6, -128)),
     ],
@@ -175,7 +205,8 @@ def test_special_floats(target, rng, op):
 def test_extreme_scales(target, rng, scales):
     x, out = Spec((1, 6, 7, 5), np.int8, Quantization(scales[0], 3)), Quantization(scales[1], -5)
     reductions = (Reduce(kind, (1, 2)) for kind in ("mean", "prod", "sum_squares", "max"))
-    for op in (Pool("avg", **WINDOW), Resize((9, 4), border=0.0), Softmax(log=True), *reductions):
+    others = Pool("avg", **WINDOW), Resize((9, 4), border=0.0), Softmax(log=True)
+    for op in (*others, Reduce("prod", (3,)), *reductions):
         check(Case(op, x, np.int8, out), target, rng, specialised=False)
 
 

@@ -1,6 +1,8 @@
 """Reductions whose terms may be combined in any order, and what turns their totals into results."""
 
+import functools
 import math
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
@@ -23,7 +25,6 @@ from zeropoint.lang import (
 )
 from zeropoint.ops.reduce import LARGEST_INTEGER, averaging, recode, same_encoding
 from zeropoint.quant import DType, Rescaling, Spec, code_range
-from zeropoint.target.targets import Dot
 
 from .reals import encode
 from .rescale import Rescaler, prepare
@@ -40,7 +41,8 @@ def span(dtype: DType) -> float:
     return math.inf if dtype.kind == "f" else 2 ** (8 * dtype.itemsize) - 1
 
 
-def _converted(k: Builder, number: Size, dtype: DType) -> Value:
+def converted(k: Builder, number: Size, dtype: DType) -> Value:
+    """A size or a zero point, known now or at run time, as a value of another type."""
     return number.cast(dtype) if isinstance(number, Value) else k.value(number, dtype)
 
 
@@ -107,34 +109,7 @@ class Sum(Fold):
     def start(self, k: Builder, dtype: DType, count: Size) -> Value | None:
         if not isinstance(self.zero_point, Value):
             return None
-        return -(self.zero_point.cast(dtype) * _converted(k, count, dtype))
-
-
-@dataclass(frozen=True)
-class SumByDot(Sum):
-    """`Sum` of neighbouring bytes, as their dot product with ones."""
-
-    #: The types of the dot product's operands, and its depth.
-    dot: Dot
-
-    @property
-    def run(self) -> int:
-        return 2**20
-
-    @property
-    def density(self) -> int:
-        return 4 if self.element in (self.dot.activation, self.dot.weight) else 2
-
-    def dtype(self, count: int) -> DType:
-        return max(super().dtype(count), i32)
-
-    def term(self, k: Builder, x: Value, dtype: DType, position: Size) -> Value:
-        zero = k.value(0, i32, x.lanes // self.density)
-        if self.density == 2:
-            return k.dot(zero, x.cast(i16), k.value(1, i16, x.lanes)).cast(dtype)
-        if x.dtype == self.dot.activation:
-            return k.dot(zero, x, k.value(1, self.dot.weight, x.lanes)).cast(dtype)
-        return k.dot(zero, k.value(1, self.dot.activation, x.lanes), x).cast(dtype)
+        return -(self.zero_point.cast(dtype) * converted(k, count, dtype))
 
 
 @dataclass(frozen=True)
@@ -142,12 +117,6 @@ class Squares(Fold):
     """The sum of the squares of floats, or of centred codes."""
 
     zero_point: Value | int
-    #: Whether two neighbouring bytes may make one term.
-    paired: bool = False
-
-    @property
-    def density(self) -> int:
-        return 2 if self.paired else 1
 
     @property
     def filler(self) -> Operand:
@@ -163,9 +132,7 @@ class Squares(Fold):
         if dtype == f32:
             return x.cast(f32) * x.cast(f32)
         signed = i16 if x.dtype.itemsize == 1 else i32
-        centred = x.cast(signed) - _converted(k, self.zero_point, signed)
-        if self.paired:
-            return k.dot(k.value(0, i32, x.lanes // 2), centred, centred).cast(dtype)
+        centred = x.cast(signed) - converted(k, self.zero_point, signed)
         # The square fills its type, sign bit included.
         return (centred * centred).view(unsigned(signed)).cast(dtype)
 
@@ -219,18 +186,23 @@ class Place(Extreme):
     def neutral(self, dtype: DType) -> float:
         return code_range(dtype)[0] // 2
 
-    def term(self, k: Builder, x: Value, dtype: DType, position: Size) -> Value:
+    def low_bits(self, k: Builder, dtype: DType, position: Size) -> Value:
+        """What an exclusive or turns an element's bits into its key with, once they are shifted."""
         # Flipping these bits turns the element into an unsigned number that grows as it gains.
         top = 1 << self._rank_bits - 1
-        flip = (0 if x.dtype.kind == "u" else top) ^ (0 if self.largest else 2 * top - 1)
+        flip = (0 if self.element.kind == "u" else top) ^ (0 if self.largest else 2 * top - 1)
+        shifted = flip << self._position_bits(dtype)
+        return converted(k, position, dtype) ^ (shifted | self._inversion(dtype))
+
+    def term(self, k: Builder, x: Value, dtype: DType, position: Size) -> Value:
+        top = 1 << self._rank_bits - 1
         if x.dtype.kind == "f":
             real = x.cast(f32) + 0.0  # Adding zero turns -0 into 0.
             bits = real.view(i32)
             ordered = bits ^ ((bits >> 31) & (top - 1))
             x = k.select(real.eq(real), ordered, top - 1 if self.largest else -top)
-        shift = self._position_bits(dtype)
-        low = _converted(k, position, dtype) ^ (flip << shift | self._inversion(dtype))
-        return (x.view(unsigned(x.dtype)).cast(dtype) << shift) ^ low
+        shifted = x.view(unsigned(x.dtype)).cast(dtype) << self._position_bits(dtype)
+        return shifted ^ self.low_bits(k, dtype, position)
 
     def combine(self, k: Builder, a: Value, b: Value) -> Value:
         return k.max(a, b)
@@ -240,12 +212,12 @@ class Place(Extreme):
 
     def widen(self, k: Builder, total: Value, dtype: DType, start: Size, step: Size) -> Value:
         rank = (total >> self._position_bits(total.dtype)).cast(dtype)
-        position = self.position(total).cast(dtype) * _converted(k, step, dtype)
-        position += _converted(k, start, dtype)
+        position = self.position(total).cast(dtype) * converted(k, step, dtype)
+        position += converted(k, start, dtype)
         return (rank << self._position_bits(dtype)) | (position ^ self._inversion(dtype))
 
     def delay(self, k: Builder, total: Value, positions: Size) -> Value:
-        return k.binary("+" if self.last else "-", total, _converted(k, positions, total.dtype))
+        return k.binary("+" if self.last else "-", total, converted(k, positions, total.dtype))
 
 
 class Finish(ABC):
@@ -311,20 +283,21 @@ class Tabulated(Finish):
 
 @dataclass(frozen=True)
 class Divided(Finish):
-    """The totals over a divisor in float64. Plain integers round and saturate as codes do."""
+    """The totals over their divisors in float64. Plain integers round and saturate as codes do."""
 
-    count: Value
-    scale: Value
+    #: The count and the scale, where there are such.
+    divisors: tuple[Value, ...]
     zero_point: Value | int
     dtype: DType
 
     @classmethod
-    def of(cls, out: Spec, arguments: Arguments, count: int = 1) -> "Divided":
-        divisor, scale = (arguments.scalar(number, f64) for number in (count, out.scale))
-        return cls(divisor, scale, arguments.offset(out.zero_point, i32), out.dtype)
+    def of(cls, out: Spec, arguments: Arguments, count: int | None = None) -> "Divided":
+        numbers = count, out.quant and out.quant.scale
+        divisors = tuple(arguments.scalar(number, f64) for number in numbers if number is not None)
+        return cls(divisors, arguments.offset(out.zero_point, i32), out.dtype)
 
     def __call__(self, k: Builder, totals: Value) -> Value:
-        steps = totals.cast(f64) / self.count / self.scale
+        steps = functools.reduce(operator.truediv, self.divisors, totals.cast(f64))
         if self.dtype.kind == "f":
             return steps.cast(f32).cast(self.dtype)
         steps = k.clamp(steps, -LARGEST_INTEGER, LARGEST_INTEGER)
@@ -342,7 +315,7 @@ class Index(Finish):
     def __call__(self, k: Builder, totals: Value) -> Value:
         position = self.place.position(totals)
         if self.place.last:
-            position = k.min(position, _converted(k, self.last, totals.dtype))
+            position = k.min(position, converted(k, self.last, totals.dtype))
         return position.view(unsigned(position.dtype)).cast(self.dtype)
 
 

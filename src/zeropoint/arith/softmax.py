@@ -6,13 +6,58 @@ from typing import ClassVar
 
 import numpy as np
 
-from zeropoint.lang import Arguments, Builder, Pointer, Value, f32, f64, i32, i64, u8, u32
+from zeropoint.lang import (
+    Arguments,
+    Builder,
+    CpuBuilder,
+    Pointer,
+    Value,
+    f32,
+    f64,
+    i32,
+    i64,
+    u8,
+    u32,
+)
 from zeropoint.ops import softmax
 from zeropoint.ops.softmax import LOWEST_POWER, SUM_BITS, SUM_SHIFT, Softmax
-from zeropoint.quant import DType, Spec
+from zeropoint.quant import Array, DType, Spec
 
 from .fixed_point import reciprocal_of_one_plus
 from .folds import Rescaled
+from .stage import Abilities
+
+
+@dataclass(frozen=True)
+class Terms:
+    """A term of four bytes for each distance below the maximum."""
+
+    #: One table; or, where four shuffled lookups beat a gather, one for each byte of the terms.
+    tables: tuple[Pointer, ...]
+    dtype: DType
+
+    @staticmethod
+    def are_shuffled(arguments: Arguments) -> bool:
+        abilities = Abilities.of(arguments)
+        return abilities.quick_lookup and abilities.vector_bytes == 64
+
+    @classmethod
+    def of(cls, terms: Array, arguments: Arguments) -> "Terms":
+        tables = terms.view(u8).reshape(-1, 4).T.copy() if cls.are_shuffled(arguments) else [terms]
+        return cls(tuple(map(arguments.constant, tables)), terms.dtype)
+
+    def __call__(self, k: Builder, x: Value, top: Value) -> Value:
+        distances = (top - x).view(u8)
+        if len(self.tables) == 1:
+            return k.lookup(self.tables[0], distances)
+        assert isinstance(k, CpuBuilder)
+        # The bytes are joined within each 16 of a register, so the distances go where that needs.
+        places = np.arange(64).reshape(4, 4, 4).swapaxes(0, 1).ravel()
+        terms: list[Value] = []
+        for register in distances.repeat(-(-x.lanes // 64) * 64).split(64):
+            planes = [k.lookup(table, register.shuffle(places)) for table in self.tables]
+            terms += k.interleave(planes)
+        return k.concat(terms).view(self.dtype)[: x.lanes]
 
 
 class Normaliser(ABC):
@@ -36,13 +81,13 @@ class Normaliser(ABC):
 
 @dataclass(frozen=True)
 class FixedPoint(Normaliser):
-    exponentials: Pointer
+    exponentials: Terms
     dtype: DType
 
     kept, total = i32, i32
 
     def weigh(self, k: Builder, x: Value, top: Value) -> tuple[Value, Value]:
-        term = k.lookup(self.exponentials, (top - x).view(u8))
+        term = self.exponentials(k, x, top)
         return term, ((term.view(u32) + (1 << SUM_SHIFT - 1)) >> SUM_SHIFT).view(i32)
 
     def factors(self, k: Builder, total: Value) -> list[Value]:
@@ -66,6 +111,8 @@ class ForCodes(Normaliser):
     binary: Value
     log: bool
     encode: Rescaled
+    #: For bytes, where looking the terms up is quicker than computing them.
+    terms: Terms | None = None
 
     kept, total = f32, i64
 
@@ -91,6 +138,9 @@ class ForCodes(Normaliser):
 
     def weigh(self, k: Builder, x: Value, top: Value) -> tuple[Value, Value]:
         kept, term = self._terms(k, (x.cast(i32) - top.cast(i32)).cast(f32))
+        if self.terms is not None:
+            term = self.terms(k, x, top)
+            kept = kept if self.log else term
         large = k.constant(2.0 ** (52 - SUM_BITS), f64)
         return kept, (term.cast(f64) + large).view(i64) - large.view(i64)
 
@@ -124,9 +174,13 @@ class ForFloats(ForCodes):
 
 def normaliser(op: Softmax, x: Spec, out: Spec, arguments: Arguments) -> Normaliser:
     if op.is_fixed_point(out, x):
-        return FixedPoint(arguments.constant(op.exponentials(x)), out.dtype)
+        return FixedPoint(Terms.of(op.exponentials(x), arguments), out.dtype)
     natural, binary = (arguments.scalar(slope, f32) for slope in op.slopes(x))
     if x.quant is None:
         return ForFloats(natural, binary, op.log, Rescaled.of(op.rescaling(out), arguments, np.inf))
     bound = 2.0**17 * op.beta * x.scale + 32 if op.log else 2
-    return ForCodes(natural, binary, op.log, Rescaled.of(op.rescaling(out), arguments, bound))
+    terms = None
+    if x.dtype.itemsize == 1 and Terms.are_shuffled(arguments):
+        terms = Terms.of(softmax.exp2(-np.arange(256, dtype=f32) * op.slopes(x)[1]), arguments)
+    encode = Rescaled.of(op.rescaling(out), arguments, bound)
+    return ForCodes(natural, binary, op.log, encode, terms)

@@ -1,15 +1,35 @@
 """Vector patterns that the pooling, reduction and softmax kernels share."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from zeropoint.arith.folds import stored_type
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, Pointer, Size, Value
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.quant import DType
 
 from .epilogue import Epilogue
+from .launch import Launch
+
+
+@dataclass(frozen=True)
+class Either(CpuKernel):
+    takes_first: Value
+    first: CpuKernel
+    second: CpuKernel
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        with k.when(self.takes_first.ne(0)):
+            self.first.emit(k, rows, columns)
+        with k.when(self.takes_first.eq(0)):
+            self.second.emit(k, rows, columns)
+
+
+def either(site: Site[Any], takes_first: bool, first: Launch, second: Launch) -> Launch:
+    """One of two launches, with the code of both: a size that suits the other compiles nothing."""
+    kernel = Either(site.scalar(takes_first), first.kernel, second.kernel)
+    return replace(first if takes_first else second, kernel=kernel)
 
 
 def elements(site: Site[Any]) -> Pointer:

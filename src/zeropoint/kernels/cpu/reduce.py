@@ -7,18 +7,22 @@ from itertools import groupby
 from typing import Any
 
 from zeropoint.arith import folds
-from zeropoint.arith.folds import Finish, Fold, span, stored_type
+from zeropoint.arith.byte_folds import PlaceInPairs, along_bytes
+from zeropoint.arith.folds import Fold
 from zeropoint.arith.reals import Decoder
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.reductions import finish_of, fold_of, is_foldable, needs_order
 from zeropoint.kernels.site import Site
-from zeropoint.lang import ceil_div, f64, i32, i64
+from zeropoint.lang import ceil_div, f64, i64, round_up
 from zeropoint.ops.reduce import Reduce
-from zeropoint.quant import Spec
+from zeropoint.quant import DType, Spec, code_range
 
+from .blocks import GROUP_BYTES
 from .epilogue import in_epilogue
-from .folding import block_lanes, elements, lanes_for, results
+from .folding import block_lanes, either, elements, lanes_for, results
 from .launch import Launch
 from .reduce_kernels import Axes, Blocks, Columns, InOrder, Reduction, Rows, Shares
+from .reduce_short import LONGEST, LONGEST_PRODUCT, RowBlocks, ShortProducts, ShortRows
 
 #: Code for any size is ready for this many elements a result, and for sums to match.
 _ANY_COUNT = 2**23 - 1024
@@ -69,61 +73,16 @@ def _axes(site: Site[Reduce], axes: list[tuple[int, int]]) -> Axes:
     return Axes(tuple(site.size(n) for n, _ in axes), tuple(site.size(n) for _, n in axes))
 
 
-def _is_plain_integer(spec: Spec) -> bool:
-    return spec.quant is None and spec.dtype.kind in "iub"
-
-
-def _needs_order(site: Site[Reduce]) -> bool:
-    kind = site.op.kind
-    return kind == "prod" or (kind == "sum_squares" and _is_plain_integer(site.inputs[0].spec))
-
-
-def _is_foldable(site: Site[Reduce]) -> bool:
-    """A key has room for 32 bits of an element and 31 of its position."""
-    x = site.inputs[0].spec
-    if site.op.kind in ("argmin", "argmax"):
-        return x.dtype.itemsize <= 4 and site.op.count(x) < 2**31 - 1024
-    return not _needs_order(site)
-
-
-def _fold(site: Site[Reduce], along_rows: bool) -> Fold:
-    op, x = site.op, site.inputs[0].spec
-    element = stored_type(x.dtype)
-    if op.kind in ("min", "max"):
-        return folds.Extreme(element, op.kind == "max")
-    if op.kind in ("argmin", "argmax"):
-        return folds.Place(element, op.kind == "argmax", op.last_index)
-    zero_point = 0 if x.quant is None else site.offset(x.zero_point, i32)
-    by_dot = along_rows and element.itemsize == 1
-    if op.kind == "sum_squares":
-        return folds.Squares(element, zero_point, by_dot)
-    if by_dot:
-        return folds.SumByDot(element, zero_point, site.target.dot)
-    return folds.Sum(element, zero_point)
-
-
-def _finish(site: Site[Reduce], fold: Fold) -> Finish:
-    op, x, out = site.op, site.inputs[0].spec, site.output.spec
-    count = op.count(x)
-    if isinstance(fold, folds.Place):
-        return folds.Index(fold, site.size(count - 1), out.dtype)
-    if isinstance(fold, folds.Extreme):
-        return folds.recoding(x, out, site)
-    if x.dtype.kind == "c" or (_is_plain_integer(x) and (op.kind, out.dtype) == ("sum", i64)):
-        return folds.Converted(stored_type(out.dtype))
-    if _is_plain_integer(x):
-        return folds.Divided.of(out, site, count if op.kind == "mean" else 1)
-    bound = max(count, 1) * span(x.dtype) ** (2 if op.kind == "sum_squares" else 1)
-    return folds.Rescaled.of(op.rescaling(out, x), site, bound)
-
-
-def _job(site: Site[Reduce], layout: Layout, fold: Fold, padded_length: int) -> Reduction:
+def _total_type(site: Site[Reduce], layout: Layout, fold: Fold, padded_length: int) -> DType:
     """`padded_length` counts a run's fillers too, since they have positions."""
     runs = math.prod(size for size, _ in layout.runs)
     count = (runs - 1) * layout.length + padded_length
-    dtype = fold.dtype(count if site.specialised else max(count, _ANY_COUNT))
+    return fold.dtype(count if site.specialised else max(count, _ANY_COUNT))
+
+
+def _job(site: Site[Reduce], layout: Layout, fold: Fold, dtype: DType) -> Reduction:
     kept, runs_axes = _axes(site, layout.kept), _axes(site, layout.runs)
-    finish, length = _finish(site, fold), site.size(layout.length)
+    finish, length = finish_of(site, fold), site.size(layout.length)
     return Reduction(elements(site), results(site), fold, finish, dtype, kept, runs_axes, length)
 
 
@@ -133,7 +92,7 @@ def _cycles(site: Site[Any], per_result: float = 0.5) -> float:
 
 def _has_tiny_blocks(site: Site[Reduce]) -> bool:
     layout, shape = Layout.of(site), site.inputs[0].shape
-    if not _is_foldable(site) or layout.runs or not layout.kept or layout.length == 0:
+    if not is_foldable(site) or layout.runs or not layout.kept or layout.length == 0:
         return False
     if site.specialised:
         return layout.length <= 8 and layout.inner <= site.target.vector_bytes // 4
@@ -144,27 +103,66 @@ def _has_tiny_blocks(site: Site[Reduce]) -> bool:
 @candidate(Reduce, when=_has_tiny_blocks, fuses=in_epilogue)
 def reduce_blocks(site: Site[Reduce]) -> Launch:
     """Whole totals, rounded and saturated once; shuffles take their few elements apart."""
-    layout = Layout.of(site)
-    job = _job(site, layout, _fold(site, along_rows=False), layout.length)
+    layout, fold = Layout.of(site), fold_of(site)
+    job = _job(site, layout, fold, fold.dtype(layout.length))
     lanes = max(site.target.vector_bytes // job.x.dtype.itemsize, site.target.vector_bytes // 4)
     kernel = Blocks(job, lanes, layout.length, layout.inner)
     return Launch(kernel, layout.outer, _cycles(site), grain=lanes // layout.inner, ordered=True)
 
 
+def _suits_short_rows(layout: Layout, longest: int = LONGEST) -> bool:
+    return 0 < layout.length <= longest and layout.outer >= 8
+
+
+def _short_fold(site: Site[Reduce]) -> Fold | None:
+    """The fold with which `ShortRows` could serve, if the sizes suit it."""
+    layout, fold = Layout.of(site), along_bytes(fold_of(site), site.target)
+    if isinstance(fold, folds.Place) and fold.element.itemsize == 1:
+        fold = PlaceInPairs(fold.element, fold.largest, fold.last)
+    fits = fold.dtype(LONGEST).itemsize == fold.element.itemsize * fold.density
+    return fold if fits and not layout.by_columns and not layout.runs else None
+
+
+def _has_short_rows(site: Site[Reduce]) -> bool:
+    layout = Layout.of(site)
+    if not (site.specialised and is_foldable(site) and _suits_short_rows(layout)):
+        return False
+    ragged = layout.length * site.inputs[0].dtype.itemsize % site.target.vector_bytes > 0
+    return ragged and _short_fold(site) is not None
+
+
+def _short_rows(site: Site[Reduce]) -> Launch:
+    layout, fold = Layout.of(site), _short_fold(site)
+    assert fold is not None
+    job = _job(site, layout, fold, fold.dtype(LONGEST))
+    blocks = RowBlocks.of(site, layout.length, GROUP_BYTES // job.dtype.itemsize)
+    grain = blocks.rows(site.target.vector_bytes)
+    return Launch(ShortRows(job, blocks), layout.outer, _cycles(site, 1), grain, ordered=True)
+
+
+@candidate(Reduce, when=_has_short_rows, fuses=in_epilogue)
+def reduce_short_rows(site: Site[Reduce]) -> Launch:
+    """Whole totals, rounded and saturated once; several short rows share each register."""
+    return _short_rows(site)
+
+
 @candidate(
     Reduce,
-    when=lambda site: _is_foldable(site) and not Layout.of(site).by_columns,
+    when=lambda site: is_foldable(site) and not Layout.of(site).by_columns,
     fuses=in_epilogue,
 )
 def reduce_rows(site: Site[Reduce]) -> Launch:
     """Whole totals, rounded and saturated once; each runs along a row, and many share a tree."""
-    layout, fold = Layout.of(site), _fold(site, along_rows=True)
+    layout, fold = Layout.of(site), along_bytes(fold_of(site), site.target)
     lanes = block_lanes(site, fold.dtype(fold.run))
     lanes = max(lanes_for(site.size(layout.length), lanes), fold.density)
-    job = _job(site, layout, fold, ceil_div(layout.length, lanes) * lanes)
+    job = _job(site, layout, fold, _total_type(site, layout, fold, round_up(layout.length, lanes)))
     group = min(max(site.target.vector_bytes // job.dtype.itemsize, 8), 32)
     grain = group if layout.length < 1024 else 1
-    return Launch(Rows(job, lanes, group), layout.outer, _cycles(site, 4), grain, ordered=True)
+    launch = Launch(Rows(job, lanes, group), layout.outer, _cycles(site, 4), grain, ordered=True)
+    if site.specialised or _short_fold(site) is None:
+        return launch
+    return either(site, _suits_short_rows(layout), _short_rows(site), launch)
 
 
 def _stacked(layout: Layout, lanes: int) -> int:
@@ -178,13 +176,14 @@ def _stacked(layout: Layout, lanes: int) -> int:
     return stacked
 
 
-@candidate(Reduce, when=_is_foldable, fuses=in_epilogue)
+@candidate(Reduce, when=is_foldable, fuses=in_epilogue)
 def reduce_columns(site: Site[Reduce]) -> Launch | Sequence[Launch]:
     """Whole totals, rounded and saturated once; vectors of them run down the input."""
-    layout, fold, x = Layout.of(site), _fold(site, along_rows=False), site.inputs[0].spec
+    layout, fold, x = Layout.of(site), fold_of(site), site.inputs[0].spec
     lanes = block_lanes(site, fold.dtype(fold.run))
     stacked = _stacked(layout, lanes)
-    job = _job(site, layout, fold, layout.length + (2 * stacked if stacked > 1 else 0))
+    padded_length = layout.length + (2 * stacked if stacked > 1 else 0)
+    job = _job(site, layout, fold, _total_type(site, layout, fold, padded_length))
     strip = layout.inner if stacked > 1 else min(layout.inner, _STRIP_BYTES // job.dtype.itemsize)
     strips, lines = ceil_div(layout.inner, strip), layout.length // stacked
     band = min(max(_STRIP_BYTES // (strip * stacked * x.dtype.itemsize), 16), fold.run)
@@ -207,7 +206,39 @@ def reduce_columns(site: Site[Reduce]) -> Launch | Sequence[Launch]:
     return [first, Launch(second, layout.outer, totals.spec.nbytes / 32, columns=strips)]
 
 
-@candidate(Reduce, when=_needs_order, fuses=in_epilogue)
+def _multiplies_rows_of_bytes(site: Site[Reduce]) -> bool:
+    layout, x = Layout.of(site), site.inputs[0]
+    in_rows = not layout.by_columns and not layout.runs
+    return site.op.kind == "prod" and x.quant is not None and x.dtype.itemsize == 1 and in_rows
+
+
+def _has_short_products(site: Site[Reduce]) -> bool:
+    short = site.specialised and _suits_short_rows(Layout.of(site), LONGEST_PRODUCT)
+    return short and _multiplies_rows_of_bytes(site)
+
+
+def _short_products(site: Site[Reduce]) -> Launch:
+    layout, x = Layout.of(site), site.inputs[0].spec
+    mantissa, exponent = math.frexp(x.scale)
+    kernel = ShortProducts(
+        RowBlocks.of(site, layout.length, 8),
+        results(site),
+        folds.Divided.of(site.output.spec, site),
+        site.scalar(mantissa, f64),
+        site.scalar((code_range(x.dtype)[0] - x.zero_point - 256) * mantissa, f64),
+        site.scalar(exponent * layout.length, i64),
+    )
+    grain = kernel.blocks.rows(site.target.vector_bytes)
+    return Launch(kernel, layout.outer, x.size / 4 + 2 * layout.outer, grain, ordered=True)
+
+
+@candidate(Reduce, when=_has_short_products, fuses=in_epilogue)
+def reduce_short_products(site: Site[Reduce]) -> Launch:
+    """Real values in float64, first to last, saturated once; short rows share each register."""
+    return _short_products(site)
+
+
+@candidate(Reduce, when=needs_order, fuses=in_epilogue)
 def reduce_in_order(site: Site[Reduce]) -> Launch:
     """Real values in float64, first to last, saturated once; each lane holds a result."""
     layout, x = Layout.of(site), site.inputs[0].spec
@@ -235,7 +266,22 @@ def reduce_in_order(site: Site[Reduce]) -> Launch:
         site.size(layout.inner),
         site.scalar(1000 // bits),
     )
-    return Launch(kernel, rows, x.size / (3 if side_by_side else 1))
+    launch = Launch(kernel, rows, x.size / (3 if side_by_side else 1))
+    if site.specialised or not _multiplies_rows_of_bytes(site):
+        return launch
+    return either(site, _suits_short_rows(layout, LONGEST_PRODUCT), _short_products(site), launch)
 
 
-CANDIDATES = (reduce_blocks, reduce_rows, reduce_columns, reduce_in_order)
+CANDIDATES = (
+    reduce_blocks,
+    reduce_short_rows,
+    reduce_rows,
+    reduce_columns,
+    reduce_short_products,
+    reduce_in_order,
+)
+_finish, _is_foldable, _needs_order = finish_of, is_foldable, needs_order
+
+
+def _fold(site: Site[Reduce], along_rows: bool) -> Fold:
+    return fold_of(site)

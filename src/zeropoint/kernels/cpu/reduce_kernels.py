@@ -1,4 +1,4 @@
-"""The four ways through a reduction, by what lies innermost in memory."""
+"""Ways through a reduction, by what lies innermost in memory."""
 
 import functools
 from collections.abc import Callable
@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from zeropoint.arith.folds import Finish, Fold
 from zeropoint.arith.reals import Decoder
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, f64, i64
+from zeropoint.kernels.reductions import Product, two_to
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, f64
 from zeropoint.quant import DType
 
 from .epilogue import Epilogue, Piece
@@ -276,20 +277,18 @@ class InOrder(CpuKernel):
             self.y.store(k, self.finish(k, totals), Piece(first, lanes, live))
 
     def _total(self, k: CpuBuilder, sources: list[Pointer], width: int, live: Size) -> Value:
-        total = k.var(k.value(int(self.multiplies), f64, self.lanes))
-        exponent = k.var(k.value(0, i64, self.lanes))
+        product, squares = Product(k, self.lanes), k.var(k.value(0, f64, self.lanes))
         with k.loop(self.runs.count) as run, k.loop(0, self.length, self.safe) as first:
             start = self.runs.offset(run)
             with k.loop(first, k.min(first + self.safe, self.length)) as i:
                 x = k.concat([s.load(start + i * self.stride, width, live) for s in sources])
                 real = self.decode(x, f64)
-                total.set(total.get() * real if self.multiplies else total.get() + real * real)
-            if self.multiplies:
-                power = k.min((total.get().view(i64) >> 52) & 0x7FF, 2045) - 1023
-                total.set(total.get() * _two_to(-power))
-                exponent.set(exponent.get() + power)
-        return total.get() * _two_to(k.clamp(exponent.get(), -1000, 1000))
+                if self.multiplies:
+                    product.multiply(real)
+                else:
+                    squares.set(squares.get() + real * real)
+            product.set_exponent_aside()
+        return product.result() if self.multiplies else squares.get()
 
 
-def _two_to(power: Value) -> Value:
-    return ((power + 1023) << 52).view(f64)
+_two_to = two_to

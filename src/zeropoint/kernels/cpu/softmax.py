@@ -165,9 +165,11 @@ class ShortRows(CpuKernel):
 
     job: Job
     length: int
+    #: The rows that are taken at a time.
+    lanes: int
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
-        job, length, lanes = self.job, self.length, k.lanes(f32)
+        job, length, lanes = self.job, self.length, self.lanes
         size = length * lanes
         width = 1 << (size - 1).bit_length()
         with k.loop(*rows, lanes) as first:
@@ -213,7 +215,12 @@ def _cycles(site: Site[Softmax]) -> float:
 def softmax_short_rows(site: Site[Softmax]) -> Launch:
     """A few classes: shuffles give each class a vector of its own."""
     outer, length, _ = _sizes(site)
-    return Launch(ShortRows(_job(site, 0), length), outer, _cycles(site), grain=16, ordered=True)
+    register = site.target.vector_bytes
+    most = register // site.inputs[0].dtype.itemsize
+    lanes = max(lanes_for(site.size(outer), most), register // 4)
+    return Launch(
+        ShortRows(_job(site, 0), length, lanes), outer, _cycles(site), lanes, ordered=True
+    )
 
 
 @candidate(Softmax, when=_is_innermost, fuses=in_epilogue)
