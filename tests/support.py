@@ -5,10 +5,12 @@ import mmap
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from zeropoint.compiler import schedule
 from zeropoint.compiler.cpu import compile_for_cpu
 from zeropoint.ir import Tensor, evaluate
 from zeropoint.kernels.cpu.table import CANDIDATES
@@ -66,7 +68,9 @@ def guarded(array, at_end):
 def build(graph, target, *, threads=1, specialised=True, kernel=None):
     """The graph's executable. `kernel` names a candidate to prefer wherever it applies."""
     table = sorted(CANDIDATES, key=lambda candidate: candidate.name != kernel)
-    program = compile_for_cpu(graph, target, threads, specialised=specialised, table=table)
+    # With threads nearly free, even a tiny graph is divided among them.
+    with mock.patch.multiple(schedule, _SHARE=1, MEETING=0):
+        program = compile_for_cpu(graph, target, threads, specialised=specialised, table=table)
     return CpuExecutable(program, threads)
 
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from zeropoint.ir import Tensor
-from zeropoint.kernels.cpu.launch import Launch
+from zeropoint.kernels.cpu.launch import BANDWIDTH, Launch
 from zeropoint.lang import ceil_div, round_up
 from zeropoint.target import Target
 
 from .footprint import Footprint, Interval
-from .schedule import BANDWIDTH, handover, shared_time
+from .schedule import handover, shared_time
 from .views import Views
 
 #: The usual size of a core's own cache, and its size in all cores that have matrix tiles.

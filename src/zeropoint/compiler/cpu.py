@@ -19,7 +19,7 @@ from .chains import Chain, Link, find_chains, trace
 from .explanation import Explanation
 from .footprint import footprints
 from .memory import Constants, plan_arena
-from .schedule import Rectangle, divide
+from .schedule import Rectangle, divide, useful_threads
 from .selection import select
 from .views import Views, find_views, separate_outputs
 
@@ -77,6 +77,8 @@ def compile_for_cpu(
     sites = [choice.site for choice in choices]
     margin = round_up(max((site.margin for site in sites), default=MARGIN), ALIGNMENT)
     scratch_bytes = max((site.scratch_bytes for site in sites), default=0)
+    cycles = sum(launch.cycles for link in links for launch in link.launches)
+    threads = useful_threads(cycles, threads)
     chains = find_chains(links, views, {*graph.inputs, *graph.outputs}, threads, target)
     layout = _Layout(graph, views, links, chains, scratch_bytes)
     phases: list[Phase] = []
@@ -100,7 +102,7 @@ def compile_for_cpu(
         layout.scratch_bytes,
         margin,
         len(sites) == 1 and _works_in_place(sites[0]),
-        sum(launch.cycles for link in links for launch in link.launches),
+        cycles,
     )
 
 

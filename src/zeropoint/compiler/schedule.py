@@ -3,13 +3,15 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from zeropoint.kernels.cpu.launch import Launch
+from zeropoint.kernels.cpu.launch import BANDWIDTH, Launch
 from zeropoint.lang import ceil_div
 
 #: What it costs threads to meet, in cycles.
 MEETING = 2500
-#: Bytes per cycle that a core draws from the shared cache, and exchanges with other cores.
-BANDWIDTH, _EXCHANGE = 10, 2
+#: Bytes per cycle that a core exchanges with other cores.
+_EXCHANGE = 2
+#: The least work, in cycles, that repays bringing one more thread into a run.
+_SHARE = 35_000
 
 
 class Rectangle(NamedTuple):
@@ -17,6 +19,11 @@ class Rectangle(NamedTuple):
     row_stop: int
     column_start: int
     column_stop: int
+
+
+def useful_threads(cycles: float, threads: int) -> int:
+    """How many threads to use for a program that takes one of them this long."""
+    return max(min(threads, int(cycles // _SHARE)), 1)
 
 
 def handover(size: float, parts: int) -> float:

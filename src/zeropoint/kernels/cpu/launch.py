@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from zeropoint.lang import CpuKernel
 
+#: Bytes per cycle that a core draws from the shared cache.
+BANDWIDTH = 10
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -15,12 +15,14 @@ from . import (
     reduce,
     resize,
     softmax,
+    winograd,
 )
 from .launch import Launch
 
 CANDIDATES: tuple[Candidate[Launch], ...] = (
     *exact.CANDIDATES,
     *depthwise.CANDIDATES,
+    *winograd.CANDIDATES,
     *conv.CANDIDATES,
     *matmul.CANDIDATES,
     *pool.CANDIDATES,
