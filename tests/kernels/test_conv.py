@@ -5,6 +5,8 @@ import pytest
 
 from tests.support import check_kernels, new_input, random_array, random_quant
 from zeropoint.ir import Graph, Tensor, constant, evaluate
+from zeropoint.kernels.cpu.conv_filters import choose_dot
+from zeropoint.kernels.site import Site
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Binary, Unary
 from zeropoint.quant import Quantization, Spec, code_range
@@ -133,7 +135,16 @@ def test_float32(target, rng, groups):
 @pytest.mark.parametrize("zero_point", [0, 9])
 @pytest.mark.parametrize(
     ("bias", "scale"),
-    [(2**31 - 1, 1e-8), (-(2**31), 1e-8), (2**24, 1e-5), (2**40, 1e-10), (0, 1e30), (2**23, 1e-3)],
+    [
+        (2**31 - 1, 1e-8),
+        (2**31 - 9, 5e-8),
+        (2**34 + 77, 1e-8),
+        (-(2**31), 1e-8),
+        (2**24, 1e-5),
+        (2**40, 1e-10),
+        (0, 1e30),
+        (2**23, 1e-3),
+    ],
 )
 def test_extreme_biases_and_scales(target, rng, zero_point, bias, scale):
     graph = Graph()
@@ -142,6 +153,21 @@ def test_extreme_biases_and_scales(target, rng, zero_point, bias, scale):
     biases = constant(np.array([bias, 5], np.int64))
     graph.outputs = [graph.add(Conv(), x, w, biases, quant=Quantization(1, zero_point))]
     check_kernels(graph, target, rng)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_bias_at_the_end_of_int32_rounds_once_and_keeps_byte_products(target, rng, sign):
+    """Sums cross the end of int32, and a step between two codes, in ones."""
+    graph = Graph()
+    x = new_input(graph, (1, 16, 16, 1), np.uint8, Quantization(1))
+    scale = np.nextafter(np.float32(100.5 / 2**31), np.float32(1))
+    w = constant(np.full((64, 1, 1, 1), sign, np.int8), Quantization(scale))
+    bias = constant(sign * (2**31 - 1 - 7 * np.arange(64, dtype=np.int64)))
+    graph.outputs = [graph.add(Conv(), x, w, bias, quant=Quantization(1, 128))]
+    arrays = [np.arange(256, dtype=np.uint8).reshape(x.shape)]
+    assert np.ptp(evaluate(graph, arrays)[0]) == 1
+    assert choose_dot(Site(graph.nodes[0], target, True)) == target.dot
+    check_kernels(graph, target, rng, arrays=arrays)
 
 
 def test_extreme_codes_do_not_saturate_on_the_way(target, rng):

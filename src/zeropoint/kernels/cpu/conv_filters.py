@@ -9,13 +9,13 @@ so kernels multiply raw codes and pad with z. Sums may wrap on the way, as only 
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from zeropoint.arith.rescale import Factors, prepare
+from zeropoint.arith.rescale import Encoder, Factors, Rescaler, prepare
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Value, f32, i32, u16, unsigned
+from zeropoint.lang import Builder, Value, f32, i32, u16, unsigned
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Clamp
 from zeropoint.quant import Array, DType, Rescaling, Spec, code_range
@@ -24,6 +24,8 @@ from zeropoint.target import Dot
 FLOATS = Dot.of(1, "float32", "float32", "float32")
 WORD_PAIRS = Dot.of(2, "int16", "int16", "int32")
 LONGS = Dot.of(1, "int64", "int64", "int64")
+#: float32 holds multiples of this exactly up to 2³⁶.
+_EXCESS_UNIT = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,34 @@ class Filters:
         return (self.weights ^ np.uint8(128)).view(np.int8), 128 - self.zero_points
 
 
+class Sums(NamedTuple):
+    """Per filter, what is known of a convolution's sums before any input is."""
+
+    #: On their magnitude, with `bias` but without `excess`.
+    bound: Array
+    bias: Array
+    #: The rest of a bias that would take the sums beyond int32, a multiple of `_EXCESS_UNIT`.
+    excess: Array
+    rescaling: Rescaling
+    #: Whether all sums give one code, which `bias` and `rescaling` then give for zero weights.
+    constant: Array
+
+
+@dataclass(frozen=True)
+class ByFloatWithExcess(Rescaler):
+    """`ByFloat` for a sum plus an excess, which is the second factor.
+
+    Both terms of the last addition are exact, so it rounds as converting the whole would.
+    """
+
+    encode: Encoder
+
+    def __call__(self, k: Builder, sums: Value, factors: list[Value]) -> Value:
+        multiplier, excess = factors
+        high, low = (sums & -_EXCESS_UNIT).cast(f32), (sums & (_EXCESS_UNIT - 1)).cast(f32)
+        return self.encode(k, (high + excess + low) * multiplier)
+
+
 def as_activations(codes: Value, dtype: DType) -> Value:
     """Input codes in a dot product's type: widened, or moved into the other signedness."""
     if codes.dtype == dtype or codes.dtype.itemsize != dtype.itemsize:
@@ -71,7 +101,7 @@ def choose_dot(site: Site[Conv]) -> Dot:
     x, weights = site.inputs[:2]
     if x.dtype == f32:
         return FLOATS
-    if _sums(site)[0].max() >= 2**31:
+    if _sums(site).bound.max() >= 2**31:
         return LONGS
     if x.dtype.itemsize == weights.dtype.itemsize == 1:
         fastest: Dot = site.target.dot
@@ -87,9 +117,9 @@ def prepare_filters(site: Site[Conv], dot: Dot) -> Filters:
     zero_points = np.broadcast_to(weights.spec.zero_point, count)
     if x.quant is None:
         bias, rescaling = _bias(site), site.op.rescaling(site.output.spec, x.spec, weights.spec)
-        bound, padding = np.array(np.inf), 0
+        bound, excess, padding = np.array(np.inf), np.zeros(count), 0
     else:
-        bound, bias, rescaling, constant = _sums(site)
+        bound, bias, excess, rescaling, constant = _sums(site)
         if constant.any():
             codes = codes.copy()
             codes[constant] = zero_points[constant].reshape(-1, 1, 1, 1)
@@ -100,7 +130,11 @@ def prepare_filters(site: Site[Conv], dot: Dot) -> Filters:
             flat = codes.reshape(count, -1)
             bias = bias - padding * (flat.sum(1, np.int64) - zero_points * flat.shape[1])
     rectified = dot.total == i32 and site.target.fma and _ends_at_zero(site)
-    factors = prepare(rescaling, site, bound, rectified=rectified)
+    if excess.any():
+        rescaler = ByFloatWithExcess(Encoder.of(rescaling.out, site))
+        factors = Factors(rescaler, (rescaling.multiplier, excess.astype(f32)))
+    else:
+        factors = prepare(rescaling, site, bound, rectified=rectified)
     factors = replace(factors, arrays=tuple(np.broadcast_to(a, count) for a in factors.arrays))
     return Filters(
         dot, codes, zero_points, padding, (bias + factors.offset).astype(dot.total), factors
@@ -113,11 +147,10 @@ def _bias(site: Site[Conv]) -> Array:
     return values.astype(np.float32 if x.quant is None else np.int64)
 
 
-def _sums(site: Site[Conv]) -> tuple[Array, Array, Rescaling, Array]:
-    """Per filter: a bound on its sums, its bias and rescaling, and whether it is constant.
+def _sums(site: Site[Conv]) -> Sums:
+    """Keep dead filters from forcing slower arithmetic on the whole layer.
 
-    Training leaves dead filters with a vanishing scale, so that their bias is enormous. All
-    their sums give one code; saying so keeps them from forcing slower arithmetic on the layer.
+    Training leaves them with a vanishing scale, so that their bias is enormous.
     """
     x, weights = site.inputs[:2]
     out, bias = site.output.spec, _bias(site)
@@ -135,7 +168,16 @@ def _sums(site: Site[Conv]) -> tuple[Array, Array, Rescaling, Array]:
         bound = np.where(constant, code_range(u16)[1], bound)
         multiplier = np.where(constant, 1, rescaling.multiplier).astype(rescaling.multiplier.dtype)
         rescaling = replace(rescaling, multiplier=multiplier)
-    return bound, bias, rescaling, constant
+    by_float = rescaling.rule == "float32" and out.quant is not None
+    excessive = (bound >= 2**31) & (bound < 2**35) & (reach.max() < 2**30) & by_float
+    excess = np.where(excessive, bias & -_EXCESS_UNIT, 0)
+    return Sums(
+        bound - np.abs(excess) + excessive * 2 * _EXCESS_UNIT,
+        bias - excess,
+        excess,
+        rescaling,
+        constant,
+    )
 
 
 def _reach(spec: Spec) -> int:

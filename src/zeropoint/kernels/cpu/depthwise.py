@@ -345,11 +345,13 @@ def _choose_tiling(site: Site[Conv], dot: Dot) -> Tiling:
         if pixels == 1 or (pixels <= most and pixels * channels <= 16 * lanes)
     ]
     fitting = [t for t in choices if t.registers <= site.target.registers] or choices[:1]
-    size = site.output.shape[1:3] if site.specialised else (28, 28)
+    rows, width = site.output.shape[1:3] if site.specialised else (28, 28)
     # Larger steps must earn their longer code.
     return min(
         fitting,
-        key=lambda t: t.cycles(*size, site.target.registers) * (1 + 0.03 * t.height * t.width),
+        key=lambda t: (
+            t.cycles(rows, width, site.target.registers) * (1 + 0.03 * t.height * t.width)
+        ),
     )
 
 
