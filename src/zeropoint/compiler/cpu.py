@@ -69,8 +69,7 @@ def compile_for_cpu(
     specialised: bool = True,
     table: Sequence[Candidate[Launch]] = CANDIDATES,
 ) -> CpuProgram:
-    preferred = target.dot.activation if target.dot.activation.itemsize == 1 else None
-    graph = separate_outputs(optimise(graph, preferred, specialised))
+    graph = separate_outputs(optimise(graph, target.codes, specialised))
     views = find_views(graph)
     choices = select(graph, views, table, lambda node: Site(node, target, specialised))
     links = [Link(c.plan(), c.site.result, footprints(c.site)) for c in choices]

@@ -57,6 +57,17 @@ class Target:
         return self.arch == "aarch64"
 
     @property
+    def dot_pairs(self) -> bool:
+        """Whether the only product of bytes is a `dot` of uint8 and int8 pairs into int16."""
+        return "avx2" in self.features and self.dot == WORD_PAIRS
+
+    @property
+    def codes(self) -> np.dtype[Any] | None:
+        """The 8-bit type that it multiplies best, if it has a preference."""
+        activation = BYTE_QUADS.activation if self.dot_pairs else self.dot.activation
+        return activation if activation.itemsize == 1 else None
+
+    @property
     def dot_square(self) -> bool:
         """Whether `CpuBuilder.dot_square` of bytes is one instruction."""
         return "i8mm" in self.features

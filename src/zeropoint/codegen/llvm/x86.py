@@ -171,22 +171,23 @@ class Avx2Builder(Sse2Builder):
 
         def differences() -> list[Value]:
             rows = [table.load(start, 16).repeat(32) for start in range(0, 256, 16)]
-            return [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+            rows = [row ^ rows[i - 1] if i % 8 else row for i, row in enumerate(rows)]
+            # For few codes, each half of a register serves one half of the table.
+            return rows + [self.concat([rows[i][:16], rows[8 + i][:16]]) for i in range(8)]
 
-        changes = self.once(table, differences)
-
-        def shuffle(row: int, index: Value) -> Value:
-            return self.intrinsic("llvm.x86.avx2.pshuf.b", u8, 32, changes[row], index)
+        changes, name = self.once(table, differences), "llvm.x86.avx2.pshuf.b"
 
         def look_up(part: Value) -> Value:
-            index = part & 127
-            low, high = shuffle(0, index), shuffle(8, index)
-            for row in range(1, 8):
+            index, firsts = part.repeat(32) & 127, (0, 8) if part.lanes > 16 else (16,)
+            sums = [self.value(0, u8, 32) for _ in firsts]
+            for row in range(8):
+                for i, first in enumerate(firsts):
+                    sums[i] ^= self.intrinsic(name, u8, 32, changes[first + row], index)
                 index = self.overloaded("llvm.ssub.sat", index, self.value(16, u8, 32))
-                low, high = low ^ shuffle(row, index), high ^ shuffle(8 + row, index)
+            low, high = (half[: part.lanes] for half in self.concat(sums).split(16 * len(sums)))
             return self.select(part.view(i8) < 0, high, low)
 
-        return self.piecewise(look_up, codes)
+        return self.concat([look_up(part) for part in codes.split(32)])
 
     def load_masked(self, pointer: Pointer, mask: Value, fill: Value) -> Value:
         arguments = pointer.handle, mask.handle, fill.handle

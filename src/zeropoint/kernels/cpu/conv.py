@@ -14,6 +14,8 @@ from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 from zeropoint.target import Dot
 
+from .conv_bins import crowding
+from .conv_bytes import CENTRED_QUADS, ByteEngine
 from .conv_dot import DotEngine
 from .conv_engine import FAR, NEAR, Convolution, Engine
 from .conv_filters import choose_dot, has_constant_filters, prepare_filters
@@ -123,10 +125,11 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         lookahead = min(_FOLLOWING // blocks, 256)
     else:
         lookahead = ceil_div(weight_bytes + _FOLLOWING, blocks * engine.runs * engine.steps)
+    loaded, packed = engine.load(site, panels.cut(weights))
     kernel = Convolution(
         x,
-        engine,
-        site.constant(engine.pack(panels.cut(weights))).view(dot.weight),
+        loaded,
+        site.constant(packed).view(dot.weight),
         site.constant(panels.cut(np.tile(filters.bias, count))),
         results,
         site.scratch(2 * engine.height * engine.width, dot.total),
@@ -189,6 +192,30 @@ def conv_tiles(site: Site[Conv]) -> Launch:
     return _plan(site, dot, partial(TileEngine.choices, dot))
 
 
+def _byte_engines(site: Site[Conv]) -> Engines:
+    weights = site.inputs[1]
+    return partial(
+        ByteEngine.fitting, site.target, crowding(weights.values, weights.spec.zero_point)
+    )
+
+
+def _suits_bytes(site: Site[Conv]) -> bool:
+    """Large weights would need too many extra steps."""
+    target, sizes = site.target, {tensor.dtype.itemsize for tensor in site.inputs[:2]}
+    possible = target.dot_pairs and site.specialised and sizes == {1} and has_constant_filters(site)
+    if not possible or choose_dot(site) != target.dot:
+        return False
+    rivals = _byte_engines(site), partial(DotEngine.choices, target, target.dot)
+    in_bytes, in_words = (_cycles(site, *_choose(site, True, rival)[1:]) for rival in rivals)
+    return in_bytes < in_words
+
+
+@candidate(Conv, when=_suits_bytes, fuses=in_epilogue)
+def conv_bytes(site: Site[Conv]) -> Launch:
+    """Byte products in 16-bit sums, ordered so that the weights prove that none saturates."""
+    return _plan(site, CENTRED_QUADS, _byte_engines(site))
+
+
 @candidate(Conv, when=has_constant_filters, fuses=in_epilogue)
 def conv_dot(site: Site[Conv]) -> Launch:
     """Dot products into a block of registers."""
@@ -198,4 +225,4 @@ def conv_dot(site: Site[Conv]) -> Launch:
     return _plan(site, dot, partial(DotEngine.choices, site.target, dot, symmetric=symmetric))
 
 
-CANDIDATES = (conv_tiles, conv_dot)
+CANDIDATES = (conv_tiles, conv_bytes, conv_dot)

@@ -1,11 +1,12 @@
 """The matrix engines that keep a block of sums in vector registers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
-from zeropoint.lang import CpuBuilder, Pointer, Span, Value, Variable, ceil_div, i16, i32, i64
+from zeropoint.lang import CpuBuilder, Pointer, Size, Span, Value, Variable, ceil_div, i16, i32, i64
 from zeropoint.quant import Array
 from zeropoint.target import Dot, Target
 
@@ -23,6 +24,9 @@ _NARROW_LOAD = 0.4
 _LATENCY = 4
 #: The registers of sums whose finishing a core can hold back while it starts on the next block.
 _WINDOW = 12
+
+#: Gives the address of each of a block's pixels, for a run and an element in it.
+Rows = Callable[[Value, Size], list[Pointer]]
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class DotEngine(Engine):
         lines, blocks = ceil_div(g.y[1], down), ceil_div(g.y[2], self.height)
         # Each piece of a pixel is a store, unless whole pixels lie side by side.
         pieces = self.height * self.width.bit_count() / 2 * (panels > 1)
-        step, size = self._step_cycles, self.step * self.width * self.dot.weight.itemsize
+        step, size = self._step_cycles, self._step_size * self.dot.weight.itemsize
         if self.runs * self.steps * size > NEAR:
             step = max(step, size / _FAR_BYTES)
         block = self.runs * (self.steps * step + 1) + self._finishing + pieces + 4
@@ -138,20 +142,23 @@ class DotEngine(Engine):
         rows = [x.spacing(self.height, i) for i in range(self.height)]
         # There are no registers to spare for what the panel's blocks have in common.
         panel = k.pinned(panel, each_time=True)
-        origin, weights = conv.block(band, block.row, panel), conv.weights + panel * self.panel_size
+        origin = conv.block(band, block.row, panel)
         totals = [[k.var(v) for v in row] for row in self._starts(conv.bias + panel * self.width)]
-        with k.loop(self.runs) as run:
-            for step, count in k.strides(0, self.steps, self.unroll):
-                assert isinstance(count, int)
-                first = origin + x.run_offset(run) + step * self.step
-                filters = weights + (run * self.steps + step) * (self.step * self.width)
-                self._round(k, totals, [first + row * x.stride for row in rows], filters, count)
-                ahead(0 if conv.panels_inside else count)
+
+        def pixels(run: Value, element: Size) -> list[Pointer]:
+            first = origin + x.run_offset(run) + element
+            return [first + row * x.stride for row in rows]
+
+        self._multiply(k, conv, totals, pixels, panel, ahead)
         ahead(int(conv.panels_inside))
         sums = self._rows(k, totals)
         with k.when(block.live >= self.height if conv.ragged else True):
-            rows = [block.row + row for row in rows]
-            results.store(k, results.column(k, panel), sums, rows, block.pixel)
+            count, vectors = self._finished_together(k.target), len(sums) // self.height
+            for first in range(0, self.height, count):
+                column = results.column(k, k.pinned(panel, each_time=True) if first else panel)
+                own = sums[first * vectors :][: count * vectors]
+                places = [block.row + row for row in rows[first:][:count]]
+                results.store(k, column, own, places, block.pixel + first)
         if conv.ragged:
             with k.when(block.live < self.height):
                 for i, register in enumerate(sums):
@@ -160,6 +167,38 @@ class DotEngine(Engine):
                     own = conv.buffers.load(pixel * self.width, self.width).split(self.lanes)
                     row = block.row + x.spacing(self.height, pixel)
                     results.store(k, results.column(k, panel), own, [row], block.pixel + pixel)
+
+    def _finished_together(self, target: Target) -> int:
+        """The pixels that share the loads of their factors. Kept too long, those would spill."""
+        if target.registers > 16 or self._registers + 2 * self.width // self.lanes <= 13:
+            return self.height
+        return target.vector_bytes // math.gcd(target.vector_bytes, self.width)
+
+    def _multiply(
+        self,
+        k: CpuBuilder,
+        conv: Convolution,
+        totals: list[list[Variable]],
+        pixels: Rows,
+        panel: Value,
+        ahead: Callable[[int], None],
+    ) -> None:
+        weights = conv.weights + panel * self.panel_size
+        with k.loop(self.runs) as run:
+            for step, count in k.strides(0, self.steps, self.unroll):
+                assert isinstance(count, int)
+                filters = weights + (run * self.steps + step) * self._step_size
+                self._round(k, totals, pixels(run, self._element(step)), filters, count)
+                ahead(0 if conv.panels_inside else count)
+
+    @property
+    def _step_size(self) -> int:
+        """The elements of a panel that one step takes."""
+        return self.step * self.width
+
+    def _element(self, step: Size) -> Size:
+        """Where in a run a step's activations start."""
+        return step * self.step
 
     def _starts(self, bias: Pointer) -> list[list[Value]]:
         """The block's registers before the first step."""

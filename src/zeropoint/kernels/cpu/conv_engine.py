@@ -4,9 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, u8
 from zeropoint.quant import Array, DType
 from zeropoint.target import Dot
@@ -58,6 +60,10 @@ class Engine(ABC):
     def grain(self, g: Geometry) -> int:
         """The multiples of pixels at which threads may split a pointwise convolution."""
         return math.gcd(self.together, g.y[2])
+
+    def load(self, site: Site[Any], weights: Array) -> tuple["Engine", Array]:
+        """The engine with any constants of its own for these weights, and what `pack` gives."""
+        return self, self.pack(weights)
 
     def pack(self, weights: Array) -> Array:
         """From [panel, filter, run, element] to the order in which they are read."""
