@@ -57,7 +57,7 @@ def deal(weights: Array, size: int) -> Array:
     for _ in range(_ROUNDS):
         sums = _sums(sizes, size)
         excess = _excess(sums)
-        (crowded,) = excess.any(0).nonzero()
+        crowded = np.flatnonzero(excess.any(0))
         if len(crowded) <= _FEW * count:
             break
         sizes, sums, excess = (a.take(crowded, -1) for a in (sizes, sums, excess))
