@@ -20,7 +20,7 @@ def optimise(graph: Graph, preferred: DType | None, specialised: bool) -> Graph:
     """
     graph.verify()
     graph = fold_constants(graph)
-    graph = fold_constants(lower_products(graph))
+    graph = lower_products(graph)
     if preferred is not None:
         graph = prefer_signedness(graph, preferred)
     graph = fold_constants(defer_movement(graph))

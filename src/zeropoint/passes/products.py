@@ -1,13 +1,13 @@
 """Express matrix products and unusual convolutions by the convolutions that kernels do best."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from zeropoint.ir import Graph, Node, Tensor, constant
+from zeropoint.ir import Graph, Node, Op, Tensor, constant
 from zeropoint.ops import movement
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.conv_transpose import ConvTranspose
@@ -16,12 +16,24 @@ from zeropoint.ops.matmul import MatMul
 from zeropoint.ops.window import Pair
 from zeropoint.quant import Quantization, Rescaling, Spec
 
+from .constants import computed
+
 #: Up to this many filters fill one block of a kernel, so that zero weights among them are free.
 _FEW_FILTERS = 64
 
 
+@dataclass
+class _Folding(Graph):
+    """Adds nodes to another graph, but computes at once those whose inputs are constants."""
+
+    def add(self, op: Op, *inputs: Tensor, **result: Any) -> Tensor:
+        output = super().add(op, *inputs, **result)
+        return computed(self.nodes.pop()) if _are_constant(*inputs) else output
+
+
 def lower_products(graph: Graph) -> Graph:
     def lower(new: Graph, node: Node) -> Tensor | None:
+        new = _Folding(nodes=new.nodes)
         if node.output.spec.per_channel and not isinstance(node.op, Conv):
             return None
         if isinstance(node.op, MatMul) and node.output.spec.size:
@@ -29,11 +41,17 @@ def lower_products(graph: Graph) -> Graph:
             return lowering(new, node.op, node.output, *node.inputs)
         if isinstance(node.op, ConvTranspose):
             return _conv_transpose(new, node, node.op)
-        if isinstance(node.op, Conv) and _multiplies_depth(node.op, node.inputs[1]):
+        if isinstance(node.op, Conv) and (
+            _multiplies_depth(node.op, node.inputs[1]) or not _are_constant(*node.inputs[1:])
+        ):
             return _conv(new, node.op, node.output, *node.inputs)
         return None
 
     return graph.rewrite(lower)
+
+
+def _are_constant(*tensors: Tensor) -> bool:
+    return all(tensor.data is not None for tensor in tensors)
 
 
 def _multiplies_depth(op: Conv, weights: Tensor) -> bool:
@@ -44,6 +62,8 @@ def _conv(
     graph: Graph, op: Conv, like: Tensor, x: Tensor, weights: Tensor, *bias: Tensor
 ) -> Tensor:
     """Append the convolution. With a depth multiplier, each filter gets a copy of its channel."""
+    if not _are_constant(weights, *bias):
+        return _by_windows(graph, op, like, x, weights, *bias)
     if _multiplies_depth(op, weights):
         filters = weights.shape[0]
         x = graph.add(movement.Gather(3), x, constant(np.arange(filters) * op.groups // filters))
@@ -60,7 +80,7 @@ def _matmul(graph: Graph, op: MatMul, like: Tensor, a: Tensor, b: Tensor, *bias:
         b = movement.pad(graph, b, [(0, axis == inner) for axis in range(len(b.shape))])
 
     def is_weights(matrix: Tensor) -> bool:
-        return matrix.data is not None and math.prod(matrix.shape[:-2]) == 1
+        return _are_constant(matrix, *bias) and math.prod(matrix.shape[:-2]) == 1
 
     def swapped(x: Tensor) -> Tensor:
         axes = list(range(len(x.shape)))
@@ -79,7 +99,42 @@ def _matmul(graph: Graph, op: MatMul, like: Tensor, a: Tensor, b: Tensor, *bias:
         if min(len(a.shape), len(b.shape)) == 1:
             return movement.reshape(graph, result, shape, like.name)
         return swapped(movement.reshape(graph, result, (*shape[:-2], shape[-1], shape[-2])))
-    return graph.add(op, a, b, *bias, dtype=like.dtype, quant=like.quant, name=like.name)
+    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def for_each_batch(x: Tensor) -> Tensor:
+        """Kernels take one matrix for all the batches, or one for each."""
+        if math.prod(x.shape[:-2]) in (1, math.prod(batch)):
+            return x
+        return movement.move(graph, movement.Broadcast((*batch, *x.shape[-2:])), x)
+
+    inputs = for_each_batch(a), for_each_batch(b), *bias
+    return graph.add(op, *inputs, dtype=like.dtype, quant=like.quant, name=like.name)
+
+
+def _by_windows(
+    graph: Graph, op: Conv, like: Tensor, x: Tensor, weights: Tensor, *bias: Tensor
+) -> Tensor:
+    """A convolution with run-time filters: a matrix of its windows times each group's filters."""
+    filters, height, width, depth = weights.shape
+    shape = op.infer(x.spec, weights.spec)
+    x = movement.pad(graph, x, [(0, 0), *op.padding, (0, 0)])
+    for axis, window in ((1, width), (0, height)):
+        starts = np.arange(shape[1 + axis])[:, None] * op.stride[axis]
+        places = constant(starts + np.arange(window) * op.dilation[axis])
+        x = graph.add(movement.Gather(1 + axis), x, places)
+    x = movement.reshape(graph, x, (*x.shape[:5], op.groups, depth))
+    x = movement.transpose(graph, x, (5, 0, 1, 3, 2, 4, 6))
+    x = movement.reshape(graph, x, (op.groups, math.prod(shape[:3]), height * width * depth))
+    # Scales and biases lie along the columns of one matrix, so groups that have them go singly.
+    calls = op.groups if bias or weights.spec.per_channel else 1
+    parts = (movement.split(graph, t, [t.shape[0] // calls] * calls, 0) for t in (x, weights, *bias))
+    results = []
+    for windows, rows, *offsets in zip(*parts, strict=True):
+        rows = movement.reshape(graph, rows, (-1, filters // op.groups, x.shape[2]))
+        operands = windows, movement.transpose(graph, rows, (0, 2, 1)), *offsets
+        results.append(graph.add(MatMul(op.rule), *operands, dtype=like.dtype, quant=like.quant))
+    joined = movement.transpose(graph, movement.concatenate(graph, results, 0), (1, 0, 2))
+    return movement.reshape(graph, joined, shape, like.name)
 
 
 def _matmul_by_rows(
