@@ -19,6 +19,8 @@ from zeropoint.errors import UnsupportedError
 from zeropoint.loaders.onnx.operators import LOWERINGS
 
 PATTERNS = [pattern for names in EXCLUDED_NODE_TESTS for pattern in names.split()]
+#: The excluded tests that run, but give other values.
+INEXACT = ("test_averagepool", "test_logsoftmax_small_log_probability_float32")
 
 
 @functools.cache
@@ -55,7 +57,9 @@ def test_node_tests_pass_unless_the_manual_excludes_them(kind, device):
         if not any(fnmatchcase(case.name, f"test_{pattern}") for pattern in PATTERNS):
             check_case(case, device)
         elif device == "CPU":
-            with pytest.raises(AssertionError if kind == "AveragePool" else UnsupportedError):
+            with pytest.raises(
+                AssertionError if case.name.startswith(INEXACT) else UnsupportedError
+            ):
                 check_case(case, device)
 
 

@@ -103,6 +103,8 @@ def test_filters_may_be_run_time_values(op, weights, biased, rng):
         (ConvTranspose((2, 2), ((1, 1), (1, 1)), groups=8), (8, 4, 4, 1)),
         (ConvTranspose((3, 1), ((0, 4), (-1, 2)), (2, 3), groups=2), (6, 2, 3, 4)),
         (ConvTranspose((4, 3)), (3, 2, 1, 8)),
+        (ConvTranspose((5, 5), ((2, 3), (2, 3)), groups=4), (8, 10, 10, 2)),
+        (ConvTranspose((40, 3), ((1, 0), (-2, 1)), (1, 2), output_padding=(2, 0)), (3, 2, 3, 8)),
     ],
 )
 @pytest.mark.parametrize("dtype", ["int8", "float32"])

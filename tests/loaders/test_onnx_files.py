@@ -1,5 +1,7 @@
 """Damaged, oversized and unsupported ONNX files, and external data."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -23,12 +25,12 @@ def result(model):
 def test_one_error_lists_every_unsupported_node():
     w = Writer()
     x = w.input([1, 1, 2, 2, 2])
-    volume = w.Conv(x, np.ones((1, 1, 1, 1, 1), np.float32))
+    _, volume = w.MaxPool(x, kernel_shape=[1, 1, 1], outputs=2)
     later = w.Relu(w.Mystery(w.Relu(w.Det(volume)), domain="com.example"), strength=2)
     w.Acos(x)
     with pytest.raises(UnsupportedError) as caught:
         zp.load(w.bytes(later, w.Gelu(x, approximate="roughly")))
-    causes = ["3 spatial axes", "Det", "com.example.Mystery", "'strength'", "'roughly'"]
+    causes = ["2 spatial axes only", "Det", "com.example.Mystery", "'strength'", "'roughly'"]
     assert all(c in line for c, line in zip(causes, caught.value.reasons, strict=True))
 
 
@@ -158,3 +160,10 @@ def test_bytes_have_no_folder(external, monkeypatch):
     monkeypatch.chdir(path.parent)
     with pytest.raises(ModelError, match="from its path"):
         zp.load(path.read_bytes())
+
+
+def test_the_manual_states_the_limits():
+    page = (Path(__file__).parents[2] / "docs" / "limits.md").read_text(encoding="utf-8")
+    for name, limit in vars(limits).items():
+        if name.startswith("MAX_"):
+            assert (f"| {limit >> 30} GiB" if "BYTES" in name else f"| {limit:,} ") in page, name

@@ -48,6 +48,21 @@ PATTERNS = {
     "grouped transposed conv": lambda w, r, x: w.ConvTranspose(
         x, weights(w, r, 4, 3, 3, 2, axis=1), group=2, strides=[2, 3], output_padding=[1, 0]
     ),
+    "3-D conv": lambda w, r, x: w.Conv(
+        w.Reshape(x, [1, 4, 6, 2, 5]),
+        weights(w, r, 6, 2, 3, 2, 3),
+        group=2,
+        pads=[2, 0, 1, 1, 1, 1],
+        strides=[2, 1, 1],
+        dilations=[2, 1, 1],
+    ),
+    "3-D transposed conv": lambda w, r, x: w.ConvTranspose(
+        w.Reshape(x, [2, 4, 3, 2, 5]),
+        weights(w, r, 4, 3, 3, 2, 2, axis=1),
+        pads=[1, 0, 0, 0, 0, 1],
+        strides=[2, 1, 2],
+        output_padding=[1, 0, 0],
+    ),
     "gemm": lambda w, r, x: w.Gemm(w.Flatten(x), weights(w, r, 7, 120), floats(r, 1, 7), transB=1),
     "matmul and add": lambda w, r, x: w.Relu(
         w.Add(floats(r, 7), w.MatMul(x, weights(w, r, 5, 7, axis=1)))

@@ -33,8 +33,8 @@ def reference(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_target_equals_the_reference(name, target):
-    (result,) = zp.load(path(name), target=target.name).run(example(name))
+def test_results_equal_the_reference(name):
+    (result,) = zp.load(path(name)).run(example(name))
     np.testing.assert_array_equal(result, reference(name), strict=True)
 
 

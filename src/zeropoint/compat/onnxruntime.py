@@ -6,9 +6,11 @@ honoured or an error.
 """
 
 import enum
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,8 +18,6 @@ import numpy as np
 from zeropoint.api.model import Model, load
 from zeropoint.errors import DeviceError, InvalidValueError, ModelError, UnsupportedError
 from zeropoint.loaders import ModelLike
-from zeropoint.loaders.onnx.parsing import Metadata as ModelMetadata
-from zeropoint.loaders.onnx.source import OnnxSource
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array
 from zeropoint.runtime.gpu.device import find_device
@@ -137,10 +137,9 @@ class InferenceSession(_Subset):
     def _load(self, provider: str, settings: Mapping[str, Any]) -> None:
         threads = self._options.intra_op_num_threads or None
         model = load(self._source, device=_device(provider, settings), threads=threads)
-        source = model.versions.source
-        if not isinstance(source, OnnxSource):
+        if model.versions.recipe.file.format != "onnx":
             raise ModelError("an InferenceSession takes ONNX files; use zp.load for this one")
-        self.model, self._file = model, source.file
+        self.model = model
         self._providers = {provider: {key: str(value) for key, value in settings.items()}}
         self._providers.setdefault(_CPU, {})
         self._input_names = [info.name for info in model.inputs]
@@ -180,6 +179,16 @@ class InferenceSession(_Subset):
             for name, value in feed.items()
         }
 
+    @functools.cached_property
+    def _descriptions(self) -> tuple[dict[str, tuple[str, ...]], dict[str, Any]]:
+        """The names of free axes, and the metadata."""
+
+        def read() -> tuple[dict[str, tuple[str, ...]], dict[str, Any]]:
+            source: Any = self.model.versions.recipe.file.parse()
+            return source.file.axis_names, asdict(source.file.metadata)
+
+        return self.model.versions.remembered("onnxruntime", read)
+
     def get_inputs(self) -> list[NodeArg]:
         return [self._describe(info) for info in self.model.inputs]
 
@@ -187,7 +196,7 @@ class InferenceSession(_Subset):
         return [self._describe(info) for info in self.model.outputs]
 
     def _describe(self, info: TensorInfo) -> NodeArg:
-        names = dict(enumerate(self._file.axis_names[info.name]))
+        names = dict(enumerate(self._descriptions[0][info.name]))
         shape: list[int | str | None] = list(info.shape)
         for axis, size in enumerate(shape):
             if size is None and (name := names.get(axis)):
@@ -199,8 +208,8 @@ class InferenceSession(_Subset):
         """None: initializers are always constants."""
         return []
 
-    def get_modelmeta(self) -> ModelMetadata:
-        return self._file.metadata
+    def get_modelmeta(self) -> SimpleNamespace:
+        return SimpleNamespace(**self._descriptions[1])
 
     def get_providers(self) -> list[str]:
         return list(self._providers)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from zeropoint.ir import Node, Op, Tensor
-from zeropoint.lang import Arguments, Pointer, round_up
+from zeropoint.lang import Arguments, Pointer, round_up, u8
 from zeropoint.quant import DType, Spec
 
 O = TypeVar("O", bound=Op, covariant=True)  # noqa: E741
@@ -15,6 +15,11 @@ O = TypeVar("O", bound=Op, covariant=True)  # noqa: E741
 ALIGNMENT = 64
 #: Bytes that may be read on either side of a padded array, unless a kernel asks for more.
 MARGIN = 256
+
+
+def _stored(dtype: DType) -> DType:
+    """A boolean is one bit in a register, but the byte 0 or 1 in memory."""
+    return u8 if dtype.kind == "b" else dtype
 
 
 @dataclass(frozen=True)
@@ -65,21 +70,21 @@ class Site(Arguments, Generic[O]):
         """The tensor's elements. If the pointer is padded, `margin` bytes around are readable."""
         self.margin = max(self.margin, margin)
         padded = tensor not in self.exposed
-        return Pointer(None, tensor, tensor.dtype, padded, constant=tensor.data is not None)
+        return Pointer(None, tensor, _stored(tensor.dtype), padded, tensor.data is not None)
 
     def write(self, tensor: Tensor) -> Pointer:
         """The tensor's elements. Nothing outside them may be written."""
-        return Pointer(None, tensor, tensor.dtype)
+        return Pointer(None, tensor, _stored(tensor.dtype))
 
     def constant(self, array: ArrayLike) -> Pointer:
         contents = np.asarray(array)
-        return Pointer(None, contents, contents.dtype, padded=True, constant=True)
+        return Pointer(None, contents, _stored(contents.dtype), padded=True, constant=True)
 
     def scratch(self, count: int, dtype: DType) -> Pointer:
         """Aligned memory of the calling thread's own, with arbitrary contents."""
         place = Scratch(self.scratch_bytes)
         self.scratch_bytes += round_up(count * dtype.itemsize, ALIGNMENT)
-        return Pointer(None, place, dtype, padded=True)
+        return Pointer(None, place, _stored(dtype), padded=True)
 
     def temporary(self, spec: Spec) -> Tensor:
         """A tensor that passes values between the launches of this step."""

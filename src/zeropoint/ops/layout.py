@@ -269,4 +269,4 @@ def picks_of(node: Node, widest: int) -> Picks | None:
         return None if indices is None else Picks((x,), rows, positions(indices, x.shape[-1]))
     layout = layout_of(node)
     row = layout and layout.within_rows(rows, x.spec.size)
-    return row and Picks((x,), rows, row.places())
+    return None if row is None else Picks((x,), rows, row.places())

@@ -77,8 +77,9 @@ class Slice(Movement):
         return tuple(map(len, self.ranges))
 
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
-        starts = (slice(kept.start, None, kept.step) for kept in self.ranges)
-        return np.array(inputs[0].values[(*starts, ...)][tuple(map(slice, out.shape))], order="C")
+        starts = tuple(slice(kept.start, None, kept.step) for kept in self.ranges)
+        tails = np.asarray(inputs[0].values[starts])
+        return np.array(tails[tuple(map(slice, out.shape))], order="C")
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class Pad(Movement):
         if len(self.widths) != len(x.shape) or any(min(pair) < 0 for pair in self.widths):
             self.reject(f"widths={self.widths} must be a pair of counts for each axis of {x.shape}")
         shape = tuple(size + sum(pair) for size, pair in zip(x.shape, self.widths, strict=True))
-        if self.mode != "constant" and x.size == 0 and math.prod(shape):
+        if self.mode != "constant" and x.size == 0 and 0 not in shape:
             self.reject(f"mode={self.mode!r} cannot extend the empty shape {x.shape}")
         return shape
 
@@ -194,7 +195,7 @@ class Gathering(Movement):
             self.reject(
                 f"x {x.shape} and indices {indices.shape} must share {self.batch_axes} batch axes"
             )
-        if x.size == 0 and math.prod(shape):
+        if x.size == 0 and 0 not in shape:
             self.reject(f"cannot take elements from the empty shape {x.shape}")
         return shape
 

@@ -6,6 +6,7 @@ layers of an NCHW model meet and cancel, and remain only at the graph's edges.
 """
 
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 from zeropoint.ir import Graph, Node, Op, Tensor
@@ -272,11 +273,16 @@ def _is_ordinary(node: Node) -> bool:
 
 
 def _order_in_memory(layout: Layout, shape: Shape) -> Order:
-    """The axes by falling stride. Those of size 1 stay where they are."""
+    """The axes by falling stride. Those of size 1 stay where they are.
+
+    If axes interleave in memory, any order takes a copy, and only the innermost axis matters.
+    """
     order, axes = list(range(len(shape))), layout.split(shape)
     if axes is not None and all(digit.stride for digit in layout.digits):
-        slots = [axis for axis in order if axes[axis]]
-        ranked = sorted(slots, key=lambda axis: -max(abs(digit.stride) for digit in axes[axis]))
+        strides = {axis: [abs(d.stride) for d in axes[axis]] for axis in order if axes[axis]}
+        slots, ranked = list(strides), sorted(strides, key=lambda axis: -min(strides[axis]))
+        if any(min(strides[outer]) < max(strides[inner]) for outer, inner in pairwise(ranked)):
+            ranked = [*sorted(ranked[:-1]), ranked[-1]]
         for slot, axis in zip(slots, ranked, strict=True):
             order[slot] = axis
     return tuple(order)

@@ -13,13 +13,15 @@ from zeropoint.ops.conv import Conv
 from zeropoint.ops.conv_transpose import ConvTranspose
 from zeropoint.ops.elementwise import Binary, Cast, Unary
 from zeropoint.ops.matmul import MatMul
-from zeropoint.ops.window import Pair
+from zeropoint.ops.window import Pair, extent
 from zeropoint.quant import Quantization, Rescaling, Spec
 
 from .constants import computed
 
 #: Up to this many filters fill one block of a kernel, so that zero weights among them are free.
 _FEW_FILTERS = 64
+#: The most convolutions that a transposed one becomes.
+_FEW_PHASES = 16
 
 
 @dataclass
@@ -127,7 +129,9 @@ def _by_windows(
     x = movement.reshape(graph, x, (op.groups, math.prod(shape[:3]), height * width * depth))
     # Scales and biases lie along the columns of one matrix, so groups that have them go singly.
     calls = op.groups if bias or weights.spec.per_channel else 1
-    parts = (movement.split(graph, t, [t.shape[0] // calls] * calls, 0) for t in (x, weights, *bias))
+    parts = (
+        movement.split(graph, t, [t.shape[0] // calls] * calls, 0) for t in (x, weights, *bias)
+    )
     results = []
     for windows, rows, *offsets in zip(*parts, strict=True):
         rows = movement.reshape(graph, rows, (-1, filters // op.groups, x.shape[2]))
@@ -176,13 +180,11 @@ class _Phase(NamedTuple):
 
 
 def _phases(op: ConvTranspose, axis: int, window: int) -> list[_Phase]:
-    stride, phases = op.stride[axis], []
-    for remainder in range(stride):
-        reaches = {
-            t: remainder + op.padding[axis][0] - t * op.dilation[axis] for t in range(window)
-        }
-        taps = [tap for tap in reversed(reaches) if reaches[tap] % stride == 0]
-        phases.append(_Phase(taps, [reaches[tap] // stride for tap in taps]))
+    phases = [_Phase([], []) for _ in range(op.stride[axis])]
+    for tap in reversed(range(window)):
+        ahead, remainder = divmod(tap * op.dilation[axis] - op.padding[axis][0], len(phases))
+        phases[remainder].taps.append(tap)
+        phases[remainder].offsets.append(-ahead)
     return phases
 
 
@@ -199,15 +201,22 @@ def _conv_transpose(graph: Graph, node: Node, op: ConvTranspose) -> Tensor:
     They are one convolution with that many times the filters where this adds few zero weights.
     """
     (x, weights, *_), out = node.inputs, node.output
-    down, across = (_phases(op, axis, weights.shape[1 + axis]) for axis in range(2))
+    count, (filters, height, width, _) = math.prod(op.stride), weights.shape
+    if count > max(_FEW_PHASES, height * width):
+        return _among_zeros(graph, node, op)
+    down, across = _phases(op, 0, height), _phases(op, 1, width)
     sizes = -(-out.shape[1] // op.stride[0]), -(-out.shape[2] // op.stride[1])
-    count, filters = len(down) * len(across), weights.shape[0]
-    taps = count * len(_shared_window(down)) * len(_shared_window(across))
-    wastes = taps > weights.shape[1] * weights.shape[2]
-    cheap = not wastes or (count * filters <= _FEW_FILTERS and x.quant is not None)
-    if op.groups == 1 and cheap:
+    growth = count * len(_shared_window(down)) * len(_shared_window(across)) / (height * width)
+    cheap = growth <= 1 or (count * filters <= _FEW_FILTERS and x.quant is not None)
+    if growth <= _FEW_PHASES and (count > _FEW_PHASES or (op.groups == 1 and cheap)):
         joined = _convolve_phases(graph, node, op, down, across, sizes)
+        pixels = joined.shape[:3]
+        grouped = movement.reshape(graph, joined, (*pixels, op.groups, count, filters // op.groups))
+        grouped = movement.transpose(graph, grouped, (0, 1, 2, 4, 3, 5))
+        joined = movement.reshape(graph, grouped, joined.shape)
         result = movement.depth_to_space(graph, joined, op.stride)
+    elif count > _FEW_PHASES:
+        return _among_zeros(graph, node, op)
     else:
         parts = [
             _convolve_phases(graph, node, op, [row], [column], sizes)
@@ -218,6 +227,22 @@ def _conv_transpose(graph: Graph, node: Node, op: ConvTranspose) -> Tensor:
     return movement.take_slices(graph, result, list(map(slice, out.shape)), out.name)
 
 
+def _among_zeros(graph: Graph, node: Node, op: ConvTranspose) -> Tensor:
+    """Spread the input out, and convolve it with the mirrored weights. This suits any stride."""
+    (x, weights, *bias), out = node.inputs, node.output
+    for axis in (1, 2):
+        size, stride = x.shape[axis], op.stride[axis - 1]
+        reach = extent(weights.shape[axis], op.dilation[axis - 1]) - 1
+        spread = np.arange(out.shape[axis] + reach) + op.padding[axis - 1][0] - reach
+        places, between = np.divmod(spread, stride)
+        places[(between > 0) | (places < 0) | (places > size)] = size
+        x = movement.pad(graph, x, [(0, i == axis) for i in range(4)])
+        x = graph.add(movement.Gather(axis), x, constant(places))
+    mirrored = movement.take_slices(graph, weights, [slice(None), *[slice(None, None, -1)] * 2])
+    conv = Conv(dilation=op.dilation, groups=op.groups, rule=op.rule)
+    return _conv(graph, conv, out, x, mirrored, *bias)
+
+
 def _convolve_phases(
     graph: Graph,
     node: Node,
@@ -226,7 +251,7 @@ def _convolve_phases(
     across: list[_Phase],
     sizes: Pair,
 ) -> Tensor:
-    """One convolution that gives `sizes` results of each phase, as consecutive sets of channels."""
+    """One convolution that gives `sizes` results of each phase, by group, phase and filter."""
     x, weights, *bias = node.inputs
     windows = _shared_window(down), _shared_window(across)
     filters, height, width, depth = weights.shape
@@ -239,14 +264,13 @@ def _convolve_phases(
         for ps, window, zero in zip((down, across), windows, (height, width), strict=True)
     )
     places = rows[:, None, :, None] * (width + 1) + columns[None, :, None, :]
-    places = places.reshape(-1, 1, *places.shape[2:])
-    # Filter f of phase p is row p · filters + f, and its taps are rows of the flattened weights.
-    order = constant(np.tile(np.arange(filters), len(places)))
-    weights = movement.move(graph, movement.Gather(0), weights, order)
-    weights = movement.reshape(graph, weights, (order.shape[0], -1, depth))
-    taps = constant(np.repeat(places, filters, axis=1).reshape(-1, *places.shape[2:]))
-    weights = movement.move(graph, movement.Gather(1, batch_axes=1), weights, taps)
-    bias = [movement.move(graph, movement.Gather(0), values, order) for values in bias]
+    count = len(down) * len(across)
+    weights = movement.reshape(graph, weights, (filters, -1, depth))
+    weights = movement.move(graph, movement.Gather(1), weights, constant(places))
+    weights = movement.reshape(graph, weights, (filters * count, *places.shape[2:], depth))
+    order = np.arange(filters * count).reshape(op.groups, -1, count).transpose(0, 2, 1).ravel()
+    weights = movement.move(graph, movement.Gather(0), weights, constant(order))
+    bias = [movement.move(graph, movement.Gather(0), b, constant(order // count)) for b in bias]
 
     # Padding gives the inputs before the first and after the last. Spare ones are cut off.
     margins = [

@@ -1,7 +1,8 @@
 """The blocks that data movement is made of: a few loads, shuffles and stores, with no tail.
 
 A block touches exactly its own elements. Where a size is no multiple of the block, the last
-block steps back over its neighbour and writes some elements twice.
+block steps back over its neighbour and writes some elements twice. Only code that must serve
+every size meets boxes smaller than its block, and masks what they lack.
 """
 
 from abc import ABC, abstractmethod
@@ -27,10 +28,20 @@ def power_below(size: int) -> int:
     return 1 << size.bit_length() - 1
 
 
+class Place(NamedTuple):
+    """A block begins `at` steps into the line at the offsets `source` and `target`."""
+
+    source: Value
+    target: Value
+    at: Value
+    #: How many of the block's steps along the line do not exist, and how many of its lines.
+    missing_steps: Size = 0
+    missing_lines: Size = 0
+
+
 class Block(ABC):
     @abstractmethod
-    def move(self, k: CpuBuilder, y: Epilogue, source: Value, target: Value, at: Value) -> None:
-        """Move the block that begins `at` steps into the line at these two offsets."""
+    def move(self, k: CpuBuilder, y: Epilogue, place: Place) -> None: ...
 
 
 class Stream(NamedTuple):
@@ -46,7 +57,7 @@ class Window(NamedTuple):
 
     stream: int
     start: int
-    count: int
+    length: int
     lanes: tuple[int, ...]
 
 
@@ -94,25 +105,38 @@ class Pattern(Block):
     size: int
     registers: tuple[tuple[Window, ...], ...]
 
-    def move(self, k: CpuBuilder, y: Epilogue, source: Value, target: Value, at: Value) -> None:
+    def move(self, k: CpuBuilder, y: Epilogue, place: Place) -> None:
+        source, target, at, missing, _ = place
         starts = [x + start + source + at * pitch for x, pitch, start in self.streams]
-        values = [_assemble(k, starts, windows) for windows in self.registers]
+        values = [
+            _assemble(k, windows, [self._load(starts[w.stream], w, missing) for w in windows])
+            for windows in self.registers
+        ]
+        size = self.size - missing * self.width
         lanes = values[0].lanes
         group = _group(k, y, lanes)
         for first in range(0, len(values), group):
             value = k.concat(values[first : first + group])
             offset = first * lanes
-            y.store(
-                k, value, Piece(target + at * self.width + offset, value.lanes, self.size - offset)
-            )
+            y.store(k, value, Piece(target + at * self.width + offset, value.lanes, size - offset))
+
+    def _load(self, stream: Pointer, w: Window, missing: Size) -> Value:
+        """Missing steps shorten a stream at its end, or at its start if it runs backwards."""
+        pitch = self.streams[w.stream].pitch
+        skip: Size = 0
+        count: Size = w.length
+        if isinstance(missing, Value) and isinstance(pitch, int):
+            alike = [v for windows in self.registers for v in windows if v.stream == w.stream]
+            if pitch < 0:
+                skip = min(v.start for v in alike) - w.start - missing * pitch
+            elif pitch > 0:
+                end = max(v.start + v.length for v in alike)
+                count = stream.k.min(end - w.start - missing * pitch, count)
+        return stream.load(w.start, power_above(w.length), count, skip=skip).repeat(len(w.lanes))
 
 
-def _assemble(k: CpuBuilder, starts: list[Pointer], windows: Sequence[Window]) -> Value:
+def _assemble(k: CpuBuilder, windows: Sequence[Window], loads: list[Value]) -> Value:
     """One register. Each shuffle takes the lanes gathered so far and one more load."""
-    loads = [
-        starts[w.stream].load(w.start, power_above(w.count), w.count).repeat(len(w.lanes))
-        for w in windows
-    ]
     value, lanes = loads[0], np.array(windows[0].lanes)
     unmoved = np.arange(len(lanes))
     lanes = np.where(lanes < 0, unmoved, lanes)
@@ -144,12 +168,14 @@ class Tile(Block):
     rows: int
     columns: int
 
-    def move(self, k: CpuBuilder, y: Epilogue, source: Value, target: Value, at: Value) -> None:
+    def move(self, k: CpuBuilder, y: Epilogue, place: Place) -> None:
+        source, target, at, *_ = place
+        last_row, columns = self.rows - 1 - place.missing_steps, self.columns - place.missing_lines
         cell_bytes = self.cell * self.x.dtype.itemsize
         side, cell = GROUP_BYTES // cell_bytes, self.cell
         corner, width = self.x + source + at * self.source_pitch, max(self.columns, side) * cell
         rows = [
-            corner.load(self.source_pitch * row, width, self.columns * cell)
+            corner.load(self.source_pitch * k.min(row, last_row), width, columns * cell)
             for row in range(self.rows)
         ]
         registers = [k.concat(rows[i % self.rows :: side]) for i in range(side)]
@@ -164,10 +190,14 @@ class Tile(Block):
             ]
         registers, height = registers[: self.columns], max(self.rows, side) * cell
         group, start = _group(k, y, registers[0].lanes), target + at * cell
+        # Missing columns store nothing.
+        lengths = [
+            k.min((last_row + 1) * cell, (columns - i) * height) for i in range(self.columns)
+        ]
         for first in range(0, len(registers), group):
             chosen = range(len(registers))[first : first + group]
             pieces = [
-                Piece(start + self.target_pitch * column, height, self.rows * cell)
+                Piece(start + self.target_pitch * column, height, lengths[column])
                 for i in chosen
                 for column in range(i, self.columns, side)
             ]

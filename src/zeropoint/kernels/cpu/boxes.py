@@ -9,11 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Span, Value, ceil_div, round_up
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, round_up
 from zeropoint.ops.layout import Layout
-from zeropoint.quant import Array
+from zeropoint.quant import Array, Shape
 
-from .blocks import GROUP_BYTES, Block, Pattern, Stream, Tile, cover, power_above, power_below
+from .blocks import (
+    GROUP_BYTES,
+    Block,
+    Pattern,
+    Place,
+    Stream,
+    Tile,
+    cover,
+    power_above,
+    power_below,
+)
 from .epilogue import Epilogue
 from .launch import Launch
 
@@ -40,6 +50,11 @@ class Sweep(NamedTuple):
     chunk: Value
     #: Where the last block begins, or None if there is only one.
     last: Value | None
+    #: Whether the axis may be shorter than a block, and `last` negative.
+    any_size: bool
+
+    def missing(self, k: CpuBuilder) -> Size:
+        return k.max(-self.last, 0) if self.any_size and self.last is not None else 0
 
     @contextmanager
     def loop(self, k: CpuBuilder, start: Value) -> Iterator[Value]:
@@ -47,7 +62,7 @@ class Sweep(NamedTuple):
             yield k.value(0, k.index)
             return
         with k.loop(start, k.min(start + self.chunk, self.last + self.step), self.step) as at:
-            yield at if self.step == 1 else k.min(at, self.last)
+            yield at if self.step == 1 else k.min(at, self.last + self.missing(k))
 
 
 @dataclass(frozen=True)
@@ -79,11 +94,21 @@ class Move(CpuKernel):
                 rest.set(rest.get() // size)
                 for total, amount in zip(sums, amounts, strict=True):
                     total.set(total.get() + digit * amount)
-            source, target, along, across = (total.get() for total in sums)
-            with self.across.loop(k, across) as line:
-                starts = source + line * self.strides[0], target + line * self.strides[1]
-                with self.along.loop(k, along) as at:
-                    self.block.move(k, self.y, *starts, at)
+            origin = [total.get() for total in sums]
+            missing = self.along.missing(k), self.across.missing(k)
+            lacking = missing[0] + missing[1]
+            with k.when(lacking <= 0):
+                self._move_unit(k, origin, (0, 0))
+            if isinstance(lacking, Value):
+                with k.when(lacking > 0):
+                    self._move_unit(k, origin, missing)
+
+    def _move_unit(self, k: CpuBuilder, origin: list[Value], missing: tuple[Size, Size]) -> None:
+        source, target, along, across = origin
+        with self.across.loop(k, across) as line:
+            starts = source + line * self.strides[0], target + line * self.strides[1]
+            with self.along.loop(k, along) as at:
+                self.block.move(k, self.y, Place(*starts, at, *missing))
 
 
 class Plan(NamedTuple):
@@ -120,7 +145,8 @@ def launch(site: Site[Any], y: Epilogue, plan: Plan, size: int, source: int, tar
 
     def sweep(length: int, step: int, chunk: int, may_vanish: bool) -> Sweep:
         single = length == step and may_vanish
-        return Sweep(step, site.scalar(chunk), None if single else site.scalar(length - step))
+        last = None if single else site.scalar(length - step)
+        return Sweep(step, site.scalar(chunk), last, any_size=step > 1 and not site.specialised)
 
     kernel = Move(
         plan.block,
@@ -136,19 +162,25 @@ def launch(site: Site[Any], y: Epilogue, plan: Plan, size: int, source: int, tar
     return Launch(kernel, math.prod(row[0] for row in digits), cycles)
 
 
+def _assumed(site: Site[Any], size: int, channels: Shape) -> int:
+    """The size to choose a block for. In a direct call, only that of the `channels` may count."""
+    return size if site.specialised or (size,) == channels else _UNIT_BYTES
+
+
 def pattern_plan(
     site: Site[Any], streams: Sequence[Stream], which: Array, places: Array, length: int
 ) -> Plan:
     """For `length` steps, whose element i is at `places[i]` of stream `which[i]`."""
+    room = _assumed(site, length, site.output.shape[-1:] if len(places) == 1 else ())
     width, itemsize = len(places), site.output.dtype.itemsize
     register = site.target.vector_bytes // itemsize
     # Narrowing nodes in the epilogue are fastest on a whole register of their results.
     whole = site.target.vector_bytes // min(itemsize, site.result.dtype.itemsize)
     steps = whole // math.gcd(whole, width)
-    if steps * width > _PATTERN_REGISTERS * whole or steps > length:
+    if steps * width > _PATTERN_REGISTERS * whole or steps > room:
         steps = max(whole // width, 1)
-    if steps > length:
-        steps = power_below(length)
+    if steps > room:
+        steps = power_below(room)
     pitches = np.array([stream.pitch for stream in streams])[which]
     every_place = (places + pitches * np.arange(steps)[:, None]).reshape(-1)
     lanes = min(register, power_above(steps * width))
@@ -181,9 +213,10 @@ def _patterns(site: Site[Any], x: Pointer, axes: list[Axis]) -> Iterator[Plan]:
         line, inner = axes[index], axes[index + 1 :]
         if line.target != width or width > widest:
             return
-        if abs(line.source) <= max(8, 4 * width):
+        if abs(line.source) <= max(8, 4 * width, min(register // 2, 12 * (width - 1))):
             # Far-apart parts, such as the planes of an image, are streams of their own.
-            far = [abs(axis.source) > 4 * register for axis in inner]
+            near = 4 * register if site.specialised else abs(line.source)
+            far = [abs(axis.source) > near for axis in inner]
             planes, places = (
                 Layout.of(
                     (axis.size, axis.source if is_far == wanted else 0)
@@ -212,7 +245,10 @@ def _tile(site: Site[Any], x: Pointer, axes: list[Axis]) -> Iterator[Plan]:
     line, side = axes[-1], GROUP_BYTES // cell_bytes
     rows, columns = (
         size if size < side else min(power_below(size), site.target.vector_bytes // cell_bytes)
-        for size in (line.size, across.size)
+        for size in (
+            _assumed(site, line.size, site.output.shape[-1:]),
+            _assumed(site, across.size, site.inputs[0].shape[-1:]),
+        )
     )
     if rows >= columns:
         columns = min(columns, side)

@@ -127,10 +127,12 @@ class Product(CpuKernel):
                 corner, exist = b + step * self.columns + left, live - left
                 # Rows past the end meet the zeros of the band, but must not count in the sums.
                 rows = [
-                    _load(corner + i * self.columns, lanes, _if_below(k, i, count, exist), dot.weight)
+                    _load(
+                        corner + i * self.columns, lanes, _if_below(k, i, count, exist), dot.weight
+                    )
                     for i in range(dot.depth)
                 ]
-                words = k.concat(rows).shuffle(np.arange(size).reshape(dot.depth, lanes).T.flat)
+                words = k.concat(rows).shuffle(sorted(range(size), key=lambda i: i % lanes))
                 self.panel.store(step * self.width + left * dot.depth, words)
                 if self.centring is not None:
                     total.set(k.dot(total.get(), ones, words))
@@ -253,7 +255,9 @@ def matmul_dot(site: Site[MatMul]) -> Launch:
         site.read(a),
         site.read(b),
         site.size(0 if _batches(a.spec) < _batches(b.spec) else rows * depth),
-        site.size(rows), site.size(depth), site.size(columns),
+        site.size(rows),
+        site.size(depth),
+        site.size(columns),
         dot,
         height,
         width,

@@ -29,8 +29,8 @@ def _strides(shape: Shape) -> list[int]:
 
 
 def _carried(elements: Pointer) -> Pointer:
-    """Booleans and complex numbers move as integers of their size."""
-    return elements.view(unsigned(elements.dtype)) if elements.dtype.kind in "bc" else elements
+    """Complex numbers move as integers of their size."""
+    return elements.view(unsigned(elements.dtype)) if elements.dtype.kind == "c" else elements
 
 
 def _epilogue(site: Site[Movement]) -> Epilogue:
@@ -39,7 +39,7 @@ def _epilogue(site: Site[Movement]) -> Epilogue:
 
 
 def _fuses(site: Site[Movement], node: Node) -> bool:
-    return site.output.dtype.kind not in "bc" and in_epilogue(site, node)
+    return site.output.dtype.kind != "c" and in_epilogue(site, node)
 
 
 def _has_short_rows(site: Site[Movement]) -> bool:

@@ -34,8 +34,6 @@ Codes: TypeAlias = Annotated[Tensor, "codes"]
 Parameter: TypeAlias = Annotated[Tensor, "parameter"]
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
-#: One value for each spatial axis, of which only 1 or 2 are supported.
-Planar: TypeAlias = Annotated[Ints, "planar"]
 
 #: How an operator's results depend on its inputs. Through "light" operators a graph input may
 #: still reach a place that needs a constant; of a "shape" operator's input only the shape counts.
@@ -93,7 +91,7 @@ class Slot:
     def from_attribute(self, value: Any) -> Any:
         if self.is_tensor and isinstance(value, float):
             return constant(np.float32(value))
-        if self.kind in (Ints, Planar, Floats):
+        if self.kind in (Ints, Floats):
             element = int | float if self.kind == Floats else int
             valid = isinstance(value, tuple) and all(isinstance(v, element) for v in value)
         elif self.kind == Array:
@@ -158,11 +156,10 @@ class Lowering:
         for name, value in node.attributes.items():
             if name not in self.slots:
                 yield f"the attribute {name!r} is not supported"
-            elif (choices := self.slots[name].choices) and isinstance(value, int | str):
-                if value not in choices:
-                    yield f"{name}={value!r} is not supported, only {', '.join(map(repr, choices))}"
-            elif self.slots[name].kind == Planar and isinstance(value, tuple) and len(value) > 2:
-                yield f"{len(value)} spatial axes are not supported, only 1 or 2"
+                continue
+            choices = self.slots[name].choices
+            if choices and isinstance(value, int | str) and value not in choices:
+                yield f"{name}={value!r} is not supported, only {', '.join(map(repr, choices))}"
 
     def __call__(
         self, graph: Builder, node: FileNode, known: dict[str, Tensor]

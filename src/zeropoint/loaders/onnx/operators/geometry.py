@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from zeropoint.ir import Tensor
-from zeropoint.loaders.onnx.builder import Builder, refuse, require
+from zeropoint.loaders.onnx.builder import Builder, require
 from zeropoint.loaders.onnx.lowering import Ints
 from zeropoint.ops.movement import reshape, transpose
 from zeropoint.ops.window import Pair, same_padding
@@ -20,9 +20,7 @@ class WindowAttributes(TypedDict, total=False):
 
 def channels_last(graph: Builder, x: Tensor) -> Tensor:
     """NCHW as NHWC, and NCW as NHWC with one row."""
-    require(len(x.shape) > 2, f"shape {x.shape} has no spatial axis")
-    if len(x.shape) > 4:
-        refuse(f"{len(x.shape) - 2} spatial axes are not supported, only 1 or 2")
+    require(len(x.shape) in (3, 4), f"shape {x.shape} must have 1 or 2 spatial axes")
     x = transpose(graph, x, (0, *range(2, len(x.shape)), 1))
     return x if len(x.shape) == 4 else reshape(graph, x, (x.shape[0], 1, *x.shape[1:]))
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Unpack
 
 import numpy as np
@@ -11,24 +11,23 @@ from numpy.typing import DTypeLike
 
 from zeropoint.ir import Tensor, constant
 from zeropoint.loaders.onnx.builder import Builder, refuse, require
-from zeropoint.loaders.onnx.lowering import Codes, Ints, Parameter, Planar, lowers
+from zeropoint.loaders.onnx.lowering import Codes, Ints, Parameter, lowers
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.conv_transpose import ConvTranspose
 from zeropoint.ops.matmul import MatMul
-from zeropoint.ops.movement import reshape, transpose
-from zeropoint.ops.window import extent
-from zeropoint.quant import CODE_TYPES, Quantization, Shape, Spec
+from zeropoint.ops.movement import Gather, move, pad, reshape, transpose
+from zeropoint.ops.window import Pair, extent
+from zeropoint.quant import CODE_TYPES, Array, Quantization, Shape, Spec
 
 from .geometry import Slide, WindowAttributes, channels_last, on_image, per_axis, planar, slides
 from .quantization import check_zero_point, labelled, quantization
 
-_PLANAR = "1 or 2 spatial axes"
 _ONE = constant(np.float32(1))
 
 
 class ConvAttributes(WindowAttributes, total=False):
     group: int
-    kernel_shape: Planar
+    kernel_shape: Ints
 
 
 def _slides(x: Tensor, weights: Tensor, attributes: ConvAttributes) -> list[Slide]:
@@ -47,18 +46,59 @@ def _convolve(
     dtype: DTypeLike = np.float32,
     quant: Quantization | None = None,
 ) -> Tensor:
-    geometry = planar(_slides(x, weights, attributes))
+    axes = _slides(x, weights, attributes)
+    geometry = planar(axes)
     del geometry["window"]
     op = Conv(**geometry, groups=attributes.get("group", 1))
-    operands = channels_last(graph, weights), *bias
-    return on_image(graph, x, lambda x: graph.add(op, x, *operands, dtype=dtype, quant=quant))
+    sources = []
+    for size, axis in zip(x.shape[2:], axes[:-2], strict=False):
+        count = (size + sum(axis.padding) - extent(axis.window, axis.dilation)) // axis.stride + 1
+        results, taps = _grid(graph, count, axis.window)
+        sources.append(results * axis.stride + taps * axis.dilation - axis.padding[0])
+    return _on_planes(graph, op, x, weights, bias, sources, dtype, quant)
+
+
+def _grid(graph: Builder, results: int, taps: int) -> tuple[Array, Array]:
+    require(results > 0, "the weights do not fit the padded input")
+    graph.reserve(Spec((results, taps), np.int64))
+    return np.arange(results)[:, None], np.arange(taps)
+
+
+def _on_planes(
+    graph: Builder,
+    op: Conv | ConvTranspose,
+    x: Tensor,
+    weights: Tensor,
+    bias: Sequence[Tensor],
+    sources: list[Array],
+    dtype: DTypeLike = np.float32,
+    quant: Quantization | None = None,
+) -> Tensor:
+    """Apply `op` to the last two spatial axes.
+
+    Along each earlier one, `sources[i][result, tap]` is the input's position, or lies outside
+    for a zero. Its results become images of their own, and its taps more channels.
+    """
+    if not sources:
+        operands = channels_last(graph, weights), *bias
+        return on_image(graph, x, lambda x: graph.add(op, x, *operands, dtype=dtype, quant=quant))
+    (batch, channels, size, *rest), (places, *later) = x.shape, sources
+    count, taps = places.shape
+    x = pad(graph, x, [(0, axis == 2) for axis in range(len(x.shape))])
+    x = move(graph, Gather(2), x, constant(np.where((places >= 0) & (places < size), places, size)))
+    x = transpose(graph, x, (0, 2, 1, *range(3, len(x.shape))))
+    x = reshape(graph, x, (batch * count, channels * taps, *rest))
+    weights = reshape(graph, weights, (weights.shape[0], -1, *weights.shape[3:]))
+    result = _on_planes(graph, op, x, weights, bias, later, dtype, quant)
+    result = reshape(graph, result, (batch, count, *result.shape[1:]))
+    return transpose(graph, result, (0, 2, 1, *range(3, len(result.shape))))
 
 
 def _singles(graph: Builder, *operands: Tensor | None) -> list[Tensor]:
     return [graph.single(operand) for operand in operands if operand is not None]
 
 
-@lowers("Conv", note=_PLANAR)
+@lowers("Conv")
 def conv(
     graph: Builder,
     x: Tensor,
@@ -70,7 +110,7 @@ def conv(
     return graph.cast(_convolve(graph, *operands, attributes=attributes), x.dtype)
 
 
-@lowers("QLinearConv", note=_PLANAR)
+@lowers("QLinearConv")
 def qlinear_conv(
     graph: Builder,
     x: Codes,
@@ -100,7 +140,7 @@ def code_type(zero_point: Tensor) -> DTypeLike:
     return zero_point.dtype
 
 
-@lowers("ConvInteger", note=_PLANAR)
+@lowers("ConvInteger")
 def conv_integer(
     graph: Builder,
     x: Codes,
@@ -109,14 +149,29 @@ def conv_integer(
     w_zero_point: Parameter | None = None,
     **attributes: Unpack[ConvAttributes],
 ) -> Tensor:
-    require(len(x.shape) > 2, f"shape {x.shape} has no spatial axis")
     require(x_zero_point is None or x_zero_point.spec.size == 1, "x must have one zero point")
+    axes, least_sizes = _slides(x, weights, attributes), x.shape[2:]
+    if x_zero_point is not None and not graph.is_constant(x_zero_point):
+        # Once the padding is part of the input, every window takes the same correction.
+        x = _pad_with(graph, x, [(0, 0), (0, 0), *(axis.padding for axis in axes)], x_zero_point)
+        attributes["auto_pad"] = "VALID"
+        least_sizes = tuple(extent(axis.window, axis.dilation) for axis in axes)
     return _integer_product(
         graph,
         functools.partial(_convolve, graph, attributes=attributes, dtype=np.int32),
-        _Factor(x, x_zero_point, 0, (1, *x.shape[1:]), ()),
+        _Factor(x, x_zero_point, 0, (1, x.shape[1], *least_sizes), ()),
         _Factor(weights, w_zero_point, 0, weights.shape, (-1, *[1] * (len(x.shape) - 2))),
     )
+
+
+def _pad_with(graph: Builder, x: Tensor, widths: list[Pair], code: Tensor) -> Tensor:
+    """Pad with a run-time code. Both sums wrap, and each fuses into the step before it."""
+    require(min(map(min, widths)) >= 0, "pads must not be negative")
+    if not any(map(any, widths)):
+        return x
+    code = reshape(graph, graph.label(code, None), ())
+    padded = pad(graph, graph.binary("subtract", graph.label(x, None), code), widths)
+    return graph.binary("add", padded, code)
 
 
 class _Factor(NamedTuple):
@@ -164,7 +219,7 @@ def _integer_product(
     return functools.reduce(functools.partial(graph.binary, "add"), reversed(products))
 
 
-@lowers("ConvTranspose", note=_PLANAR)
+@lowers("ConvTranspose")
 def conv_transpose(
     graph: Builder,
     x: Tensor,
@@ -198,11 +253,16 @@ def conv_transpose(
     weights = reshape(graph, weights, (groups, channels // groups, filters, math.prod(window)))
     weights = transpose(graph, weights, (0, 2, 1, 3))
     weights = reshape(graph, weights, (groups * filters, channels // groups, *window))
-    operands = channels_last(graph, weights), *biases
+    sources = []
+    for size, axis, more in zip(sizes, axes[:-2], extra, strict=False):
+        full = (size - 1) * axis.stride + extent(axis.window, axis.dilation) + more
+        results, taps = _grid(graph, full - sum(axis.padding), axis.window)
+        places, between = np.divmod(results + axis.padding[0] - taps * axis.dilation, axis.stride)
+        sources.append(np.where(between, -1, places))
     geometry = planar(axes)
     del geometry["window"]
     op = ConvTranspose(**geometry, groups=groups, output_padding=((0, *extra)[-2], extra[-1]))
-    return graph.cast(on_image(graph, x, lambda x: graph.add(op, x, *operands)), dtype)
+    return graph.cast(_on_planes(graph, op, x, weights, biases, sources), dtype)
 
 
 @lowers("MatMul", note="floats only")
