@@ -26,7 +26,7 @@ from zeropoint.quant import DType, Spec, code_range
 from .exact import FixedPointStage
 from .integers import CastStage, IntegerStage
 from .logic import TruthStage, logic_stage
-from .pair_sum import Fit, PairSumStage, find_fit
+from .pair_sum import USUAL_EXCEPTIONS, Fit, PairSumStage, find_fit
 from .reals import DequantizeStage, FormulaStage, QuantizeStage
 from .scaled import RequantizeStage, ScaledStage
 from .stage import Abilities, Stage
@@ -160,7 +160,8 @@ def _scaled(op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> St
     if op.function not in ("add", "subtract") or any(dtype.itemsize > 1 for dtype, _ in kinds):
         return by_floats
     fit = find_fit(op, a, b, out) if arguments.specialised or out.size >= _WORTH_FITTING else None
-    by_integers = PairSumStage.of(fit or Fit(), a, b, out, arguments)
     if arguments.specialised:
-        return by_integers if fit else by_floats
+        return PairSumStage.of(fit, a, b, out, arguments) if fit else by_floats
+    fit = fit if fit and len(fit.exceptions) <= USUAL_EXCEPTIONS else None
+    by_integers = PairSumStage.of(fit or Fit(), a, b, out, arguments)
     return EitherStage(arguments.scalar(fit is not None, i32), by_integers, by_floats, out.dtype)

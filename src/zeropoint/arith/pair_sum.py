@@ -25,8 +25,8 @@ _MAX_FACTOR, _MAX_MULTIPLIER = 127, 32767
 _NEAR = 2.0**-10
 #: The closest approximations of each ratio that the search tries.
 _TRIES = 3
-#: Each exception costs three instructions.
-_MAX_EXCEPTIONS = 2
+#: Each exception costs three instructions. Code for any scales always pays for the smaller number.
+_MAX_EXCEPTIONS, USUAL_EXCEPTIONS = 5, 2
 
 
 class Fit(NamedTuple):
@@ -143,7 +143,7 @@ class PairSumStage(Stage):
         # Unspecialised code always checks the most exceptions; 0 + 0 = 0 fills the spare ones.
         origins = code_range(a.dtype)[0], code_range(b.dtype)[0], out.zero_point
         zeros = a.zero_point - origins[0], b.zero_point - origins[1], 0
-        spare = 0 if arguments.specialised else _MAX_EXCEPTIONS - len(fit.exceptions)
+        spare = 0 if arguments.specialised else USUAL_EXCEPTIONS - len(fit.exceptions)
         exceptions = tuple(
             tuple(
                 arguments.scalar(number + origin, spec.dtype)

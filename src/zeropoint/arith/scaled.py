@@ -1,15 +1,14 @@
 """Stages that take codes to codes through float32 ratios of their scales."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 from zeropoint.lang import Arguments, Builder, Value, f32, i32, u32
 from zeropoint.ops.elementwise import Binary
-from zeropoint.ops.functions import BINARY
 from zeropoint.quant import Rescaling, Spec
 
-from .maths import VectorMaths
 from .rescale import Encoder
 from .stage import Abilities, Stage
 
@@ -73,6 +72,8 @@ class ScaledStage(Stage):
     centre: Centring
     ratios: tuple[Value, ...]
     encode: Encoder
+    #: In a sum, an operand whose products with its ratio never round, so that they may fuse.
+    exact: int | None
 
     cost = 40
 
@@ -80,8 +81,12 @@ class ScaledStage(Stage):
     def of(cls, op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> "ScaledStage":
         ratios = [float(op.ratio(out, a)), float(op.ratio(out, b))]
         span = 256.0 ** max(a.dtype.itemsize, b.dtype.itemsize)
-        bound = span * sum(ratios)
-        if op.function in ("multiply", "prelu"):
+        bound, exact = span * sum(ratios), None
+        if op.function in ("add", "subtract"):
+            short = [(math.frexp(ratio)[0] * 2**24 / span).is_integer() for ratio in ratios]
+            exact = short.index(True) if any(short) and arguments.specialised else None
+            ratios[1] *= 1 if op.function == "add" else -1
+        elif op.function in ("multiply", "prelu"):
             ratios[1] = float(Rescaling.of_product(a, b, out).multiplier)
             bound = span * max(ratios[0], span * ratios[1])
         elif op.function == "squared_difference":
@@ -91,18 +96,26 @@ class ScaledStage(Stage):
             Centring.of([a, b], out, arguments),
             tuple(arguments.scalar(ratio, f32) for ratio in ratios),
             Encoder.of(out, arguments, bound),
+            exact,
         )
 
     def __call__(self, k: Builder, *inputs: Value) -> Value:
         (a, b), (first, second) = self.centre(k, *inputs), self.ratios
-        if self.function == "multiply":
+        if self.exact is not None:
+            terms = [(a, first), (b, second)]
+            (fused, ratio), (other, factor) = terms[self.exact], terms[1 - self.exact]
+            steps = k.dot(other * factor, fused, ratio.repeat(fused.lanes))
+        elif self.function in ("add", "subtract"):
+            steps = a * first + b * second
+        elif self.function == "multiply":
             steps = a * b * second
         elif self.function == "prelu":
             steps = k.select(a > 0, a * first, a * b * second)
         elif self.function in ("minimum", "maximum"):
             steps = k.binary(self.function[:3], a * first, b * second)
         else:
-            steps = BINARY[self.function](VectorMaths(k, f32), a * first, b * second)
+            difference = a * first - b * second
+            steps = difference * difference
         return self.centre.restore(self.encode(k, steps))
 
 

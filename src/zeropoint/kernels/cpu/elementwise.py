@@ -18,9 +18,10 @@ from zeropoint.ops.movement import Reshape
 from zeropoint.quant import Shape
 
 from .epilogue import Aligned, Epilogue, Piece, in_epilogue
+from .folding import CACHE_LINE
 from .launch import Launch
 
-_CACHE_LINE = 64
+
 #: From this many elements on, aligned stores repay a partial vector at the start.
 _WORTH_ALIGNING = 2048
 #: The bytes to which a broadcast operand is expanded at a time; they stay in the first cache.
@@ -31,7 +32,7 @@ def _sweep(
     k: CpuBuilder, y: Pointer, start: Value, stop: Value, lanes: int, emit: Callable[[Piece], None]
 ) -> None:
     """Cover a range of `y` with aligned vectors. One copy of the code serves both ragged ends."""
-    skew = (-k.address(y + start) & (_CACHE_LINE - 1)) // y.dtype.itemsize % lanes
+    skew = (-k.address(y + start) & (CACHE_LINE - 1)) // y.dtype.itemsize % lanes
     position = k.var(start)
     ragged = k.var(k.select(stop - start >= _WORTH_ALIGNING, skew, 0))
     with k.loop_while(lambda: position.get() < stop):
@@ -50,7 +51,7 @@ def _pace(site: Site[Any], stages: Sequence[Stage]) -> tuple[int, float]:
     widths = [t.dtype.itemsize for node in nodes for t in (*node.inputs, node.output)]
     cost = sum(stage.cost for stage in stages)
     # A short body needs several of the narrower registers to hide the loop around it.
-    lanes = (_CACHE_LINE if cost <= 4 else register) // min(widths)
+    lanes = (CACHE_LINE if cost <= 4 else register) // min(widths)
     traffic = (widths[0] + widths[-1]) / 32
     return lanes, site.result.spec.size * max(cost / 2 / register, traffic)
 

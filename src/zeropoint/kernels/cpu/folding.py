@@ -12,6 +12,9 @@ from zeropoint.quant import DType
 from .epilogue import Epilogue
 from .launch import Launch
 
+CACHE_LINE = 64
+_NEAR_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class Either(CpuKernel):
@@ -44,6 +47,22 @@ def results(site: Site[Any]) -> Epilogue:
     if epilogue.stages:
         return epilogue
     return replace(epilogue, y=epilogue.y.view(stored_type(epilogue.y.dtype)))
+
+
+def reading_ahead(site: Site[Any], distance: int) -> Size | None:
+    """How many elements ahead to request the input, unless it is known to be in a near cache.
+
+    The processor foresees only one plain run through memory, not several rows side by side.
+    """
+    is_near = site.specialised and site.inputs[0].spec.nbytes < _NEAR_BYTES
+    return None if is_near else site.size(distance)
+
+
+def fetched(k: CpuBuilder, source: Pointer, ahead: Size | None) -> Pointer:
+    """The pointer, once the elements `ahead` of it are on their way."""
+    if ahead is not None:
+        k.prefetch(source + ahead)
+    return source
 
 
 def lanes_for(count: Size, most: int) -> int:

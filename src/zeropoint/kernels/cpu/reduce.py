@@ -19,7 +19,7 @@ from zeropoint.quant import DType, Spec, code_range
 
 from .blocks import GROUP_BYTES
 from .epilogue import in_epilogue
-from .folding import block_lanes, either, elements, lanes_for, results
+from .folding import block_lanes, either, elements, lanes_for, reading_ahead, results
 from .launch import Launch
 from .reduce_kernels import Axes, Blocks, Columns, InOrder, Reduction, Rows, Shares
 from .reduce_short import LONGEST, LONGEST_PRODUCT, RowBlocks, ShortProducts, ShortRows
@@ -194,9 +194,17 @@ def reduce_columns(site: Site[Reduce]) -> Launch | Sequence[Launch]:
     totals = site.temporary(Spec([parts * layout.outer * layout.inner * (parts > 1)], job.dtype))
     shares = Shares(site.write(totals), *map(site.size, (parts, ceil_div(lines, parts), 0)))
     buffer = site.scratch(strip * stacked + 2 * lanes, job.dtype)
-    size = site.size
+    size, ahead = site.size, reading_ahead(site, band * stacked * layout.inner)
     kernel = Columns(
-        job, lanes, size(layout.inner), size(strip), size(stacked), size(band), shares, buffer
+        job,
+        lanes,
+        size(layout.inner),
+        size(strip),
+        size(stacked),
+        size(band),
+        shares,
+        buffer,
+        ahead,
     )
     first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips, ordered=parts == 1)
     if parts == 1:

@@ -11,7 +11,7 @@ from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, f6
 from zeropoint.quant import DType
 
 from .epilogue import Epilogue, Piece
-from .folding import across_rows, clear, lanes_for, to_register
+from .folding import across_rows, clear, fetched, lanes_for, to_register
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,7 @@ class Columns(CpuKernel):
     band: Size
     shares: Shares
     buffer: Pointer
+    ahead: Size | None
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
         job, shares = self.job, self.shares
@@ -141,7 +142,7 @@ class Columns(CpuKernel):
             height = k.min(last - top, self.band)
             for column, count in k.strides(0, width, self.lanes):
                 corner, lanes = source + (top * pitch + column), lanes_for(count, self.lanes)
-                load = functools.partial(_line, corner, pitch, lanes, count)
+                load = functools.partial(_line, k, corner, pitch, lanes, count, self.ahead)
                 total = job.total(k, load, height, lanes)
                 start = position + top * self.stacked
                 self._add(k, column, fold.widen(k, total, job.dtype, start, self.stacked))
@@ -165,8 +166,16 @@ class Columns(CpuKernel):
             half.set(half.get() >> 1)
 
 
-def _line(corner: Pointer, pitch: Size, lanes: int, count: Size, line: Value) -> Value:
-    return corner.load(line * pitch, lanes, count)
+def _line(
+    k: CpuBuilder,
+    corner: Pointer,
+    pitch: Size,
+    lanes: int,
+    count: Size,
+    ahead: Size | None,
+    line: Value,
+) -> Value:
+    return fetched(k, corner + line * pitch, ahead).load(0, lanes, count)
 
 
 @dataclass(frozen=True)
@@ -202,7 +211,7 @@ class Rows(CpuKernel):
         with k.loop(job.runs.count) as index:
             run, position = source + job.runs.offset(index), index * job.length
             with k.loop(0, vectors, fold.run) as first:
-                load = functools.partial(_line, run + first * lanes, lanes, lanes, lanes)
+                load = functools.partial(_line, k, run + first * lanes, lanes, lanes, lanes, None)
                 part = job.total(k, load, k.min(vectors - first, fold.run), lanes)
                 start = k.iota(lanes, job.dtype) + (position + first * lanes).cast(job.dtype)
                 total.set(

@@ -28,7 +28,7 @@ from zeropoint.lang import (
 
 from .blocks import GROUP_BYTES
 from .epilogue import Epilogue, Piece
-from .folding import elements
+from .folding import CACHE_LINE, elements, reading_ahead
 from .reduce_kernels import Reduction
 
 #: The most elements in a row that is folded, and in one that is multiplied.
@@ -46,13 +46,16 @@ class RowBlocks:
     registers: int
     #: The last rows are copied here, where it is safe to read a whole block and beyond.
     spare: Pointer
+    ahead: Size | None
 
     @classmethod
     def of(cls, site: Site[Any], length: int, registers: int) -> "RowBlocks":
         x, rows = elements(site), registers * site.target.vector_bytes // GROUP_BYTES
         size = rows * min(length, LONGEST_PRODUCT) + 2 * site.target.vector_bytes
         spare = site.scratch(size, x.dtype)
-        return cls(x, site.size(length), registers, spare)
+        return cls(
+            x, site.size(length), registers, spare, reading_ahead(site, max(rows * length, 4096))
+        )
 
     @property
     def chunk(self) -> int:
@@ -71,6 +74,9 @@ class RowBlocks:
             near_end = left < count * self.length + self.chunk
             with k.when(near_end), k.loop(0, left, lanes) as i:
                 self.spare.store(i, source.load(i, lanes, left - i))
+            if self.ahead is not None:
+                with k.loop(0, count * self.length, CACHE_LINE // self.x.dtype.itemsize) as i:
+                    k.prefetch(source + self.ahead + i)
             yield k.either(near_end, self.spare, source), first, rows.stop - first
 
     def load(self, k: CpuBuilder, block: Pointer, register: Size, offset: Size) -> Value:

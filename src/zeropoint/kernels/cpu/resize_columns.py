@@ -11,7 +11,7 @@ from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, Pointer, Size, Value, ceil_div, i32, i64, u8
 from zeropoint.quant import Array
 
-from .folding import lanes_for
+from .folding import fetched, lanes_for, reading_ahead
 
 
 class Fetch(NamedTuple):
@@ -38,6 +38,7 @@ class Sampler(ABC):
     #: For each block and group, where its inputs lie in the row, and its weights.
     places: Pointer
     weights: Pointer
+    ahead: Size | None
 
     @abstractmethod
     def fetch(self, k: CpuBuilder, row: Pointer, block: Value) -> Iterator[Fetch]:
@@ -57,7 +58,8 @@ class ByPixel(Sampler):
 
         def inputs(group: Size) -> Value:
             places = self.places + (block * self.groups + group) * depth
-            taps = [row.load(places.load(tap) + channel, lanes, live) for tap in range(depth)]
+            starts = (row + (places.load(tap) + channel) for tap in range(depth))
+            taps = [fetched(k, start, self.ahead).load(0, lanes, live) for start in starts]
             return k.concat(taps).shuffle(
                 i % depth * lanes + i // depth for i in range(depth * lanes)
             )
@@ -85,7 +87,8 @@ class ByShuffle(Sampler):
 
         def inputs(group: Size) -> Value:
             entry = block * self.groups + group
-            window = row.load(self.places.load(entry), k.lanes(row.dtype), self.window)
+            start = fetched(k, row + self.places.load(entry), self.ahead)
+            window = start.load(0, k.lanes(row.dtype), self.window)
             return k.pick(window.view(u8), self.picks.load(entry * size, size)).view(row.dtype)
 
         def weights(group: Size) -> Value:
@@ -104,11 +107,14 @@ def plan_sampler(
     x, depth = site.inputs[0].spec, indices.shape[2]
     channels, size = x.shape[3], x.dtype.itemsize
     window = site.target.vector_bytes // size
+    rows_apart = max(round(x.shape[1] / site.output.shape[1]), 1)
+    ahead = reading_ahead(site, rows_apart * x.shape[2] * channels)
     if channels >= lanes or depth * channels > window:
         places = site.constant((indices * channels).astype(i64))
-        return ByPixel(
-            channels, groups, depth, depth * lanes, places, site.constant(weights)
-        ), channels
+        pixels = ByPixel(
+            channels, groups, depth, depth * lanes, places, site.constant(weights), ahead
+        )
+        return pixels, channels
 
     sources = indices[:, None] * channels + np.arange(channels)[:, None, None]
     sources = sources.reshape(-1, *indices.shape[1:])
@@ -129,6 +135,7 @@ def plan_sampler(
         lanes,
         site.constant(places.astype(i64)),
         site.constant(_in_blocks(weights.repeat(channels, axis=0), step, lanes)),
+        ahead,
         site.constant(picks.astype(u8)),
         site.size(min(width, window)),
     )
