@@ -1,7 +1,6 @@
 """Plan a convolution as a matrix product: choose its shape, its engine and its bands."""
 
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -21,72 +20,13 @@ from .conv_engine import FAR, NEAR, Convolution, Engine
 from .conv_filters import choose_dot, has_constant_filters, prepare_filters
 from .conv_input import Geometry, Input, Pixels, Windows
 from .conv_results import Panels, Remainders, Results
+from .conv_shapes import Engines, choose_product
 from .conv_tiles import TileEngine
 from .epilogue import Epilogue, in_epilogue
 from .launch import Launch
 
-#: The height and width that code for any size is tuned to.
-_TYPICAL_SIDE = 29
-#: Images with fewer pixels than this are not worth keeping apart.
-_SMALL_IMAGE = 8
 #: Bytes to request beyond a layer's own weights, where those of the next layers lie.
 _FOLLOWING = 64 << 10
-
-Engines = Callable[[int, int], Iterable[Engine]]
-
-
-def _geometry(site: Site[Conv]) -> Geometry:
-    op, (x, weights) = site.op, site.inputs[:2]
-    corner, window = (op.padding[0][0], op.padding[1][0]), (weights.shape[1], weights.shape[2])
-    g = Geometry(x.shape, site.output.shape, window, op.stride, op.dilation, corner, op.groups)
-    if window != (1, 1) or op.stride != (1, 1) or max(map(max, op.padding)):
-        return g
-    images = x.shape[0] if site.specialised and x.shape[1] * x.shape[2] >= _SMALL_IMAGE else 1
-    row = images, 1, math.prod(x.shape[:3]) // images
-    return g._replace(x=(*row, g.x[3]), y=(*row, g.y[3]), pointwise=True)
-
-
-def _merge_pixels(g: Geometry, count: int) -> Geometry:
-    """Treat `count` neighbouring results as one pixel with that many times the filters.
-
-    The filters are padded with zeros to span all the windows. In thin layers those zeros are
-    free, and the wider pixel fills blocks and registers that would be part empty.
-    """
-    y = (*g.y[:2], g.y[2] // count, g.y[3] * count)
-    if g.pointwise:
-        return g._replace(x=(*y[:3], g.x[3] * count), y=y)
-    window = g.window[0], g.window[1] + (count - 1) * g.stride[1]
-    return g._replace(y=y, window=window, stride=(g.stride[0], g.stride[1] * count))
-
-
-def _merge_weights(weights: Array, stride: int, count: int) -> Array:
-    if count == 1:
-        return weights
-    filters, height, width, depth = weights.shape
-    merged = np.zeros((count, filters, height, width + (count - 1) * stride, depth), weights.dtype)
-    for i in range(count):
-        merged[i, :, :, i * stride : i * stride + width] = weights
-    return merged.reshape(count * filters, *merged.shape[2:])
-
-
-def _cycles(site: Site[Conv], g: Geometry, engine: Engine) -> float:
-    """An estimate for one image."""
-    if not site.specialised:
-        size = (1, _TYPICAL_SIDE**2) if g.pointwise else (_TYPICAL_SIDE, _TYPICAL_SIDE)
-        g = g._replace(x=(1, *size, g.x[3]), y=(1, *size, g.y[3]))
-    return engine.cycles(g, Panels(g.groups, g.y[3] // g.groups, engine.width).total)
-
-
-def _choose(site: Site[Conv], mergeable: bool, engines: Engines) -> tuple[int, Geometry, Engine]:
-    """How many pixels to merge, the geometry that gives, and the engine."""
-    plain = _geometry(site)
-    mergeable &= site.specialised and plain.joined and plain.run <= 128
-    counts = [n for n in (1, 2, 4, 8) if n == 1 or (mergeable and plain.y[2] % n == 0)]
-    merged = {count: _merge_pixels(plain, count) for count in counts}
-    return min(
-        ((count, g, engine) for count, g in merged.items() for engine in engines(g.runs, g.run)),
-        key=lambda choice: _cycles(site, *choice[1:]),
-    )
 
 
 def _remainders(site: Site[Conv], g: Geometry, values: Array, rows: int, dot: Dot) -> Remainders:
@@ -106,9 +46,9 @@ def _remainders(site: Site[Conv], g: Geometry, values: Array, rows: int, dot: Do
 def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
     filters = prepare_filters(site, dot)
     weights, remainders = filters.operand()
-    count, g, engine = _choose(site, not remainders.any() and dot.total.kind != "f", engines)
+    mergeable = not remainders.any() and dot.total.kind != "f"
+    g, count, engine, cycles = product = choose_product(site, engines, mergeable=mergeable)
     panels = Panels(g.groups, g.y[3] // g.groups, engine.width)
-    weights = _merge_weights(weights, site.op.stride[1], count).reshape(-1, g.runs, g.run)
     weight_bytes = panels.total * engine.panel_size * dot.weight.itemsize
     near = weight_bytes <= 2 * NEAR
     x, band = _input(site, g, engine, filters.padding, near)
@@ -125,7 +65,7 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         lookahead = min(_FOLLOWING // blocks, 256)
     else:
         lookahead = ceil_div(weight_bytes + _FOLLOWING, blocks * engine.runs * engine.steps)
-    loaded, packed = engine.load(site, panels.cut(weights))
+    loaded, packed = engine.load(site, panels.cut(product.matrix(weights)))
     kernel = Convolution(
         x,
         loaded,
@@ -138,11 +78,10 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         near,
         ragged=engine.height > 1 and (not site.specialised or engine.is_ragged(g)),
     )
-    pixels = math.prod(g.y[:3])
     return Launch(
         kernel,
-        pixels if g.pointwise else g.y[0] * g.y[1],
-        _cycles(site, g, engine) * (g.y[0] if site.specialised else pixels / _TYPICAL_SIDE**2),
+        math.prod(g.y[:3] if g.pointwise else g.y[:2]),
+        cycles,
         grain=engine.grain(g) if g.pointwise else 1,
         ordered=True,
         columns=panels.total,
@@ -206,7 +145,7 @@ def _suits_bytes(site: Site[Conv]) -> bool:
     if not possible or choose_dot(site) != target.dot:
         return False
     rivals = _byte_engines(site), partial(DotEngine.choices, target, target.dot)
-    in_bytes, in_words = (_cycles(site, *_choose(site, True, rival)[1:]) for rival in rivals)
+    in_bytes, in_words = (choose_product(site, rival).cycles for rival in rivals)
     return in_bytes < in_words
 
 

@@ -19,6 +19,7 @@ from zeropoint.ops.window import Pair, extent
 from zeropoint.quant import DType, Shape
 
 from .conv_filters import as_activations
+from .conv_stack import Stack
 
 #: The most matrix rows whose activations are summed at once.
 _SUMMED = 16
@@ -37,6 +38,8 @@ class Geometry(NamedTuple):
     groups: int
     #: Whether each input pixel is the window of one result; an image's pixels then form one row.
     pointwise: bool = False
+    #: How many of the true input's rows are stacked in each row of `x`.
+    stacked: int = 1
 
     @property
     def joined(self) -> bool:
@@ -171,6 +174,7 @@ class Windows(Input):
     #: The windows in a copied row, dropped ones included.
     pitch: Size
     band: Size
+    stack: Stack | None
 
     @staticmethod
     def windows_per_row(g: Geometry, multiple: int) -> int:
@@ -223,6 +227,7 @@ class Windows(Input):
             result_width=site.size(g.y[2]),
             pitch=site.size(pitch),
             band=site.scalar(band),
+            stack=Stack.of(site) if g.stacked > 1 else None,
         )
 
     def bands(self, k: CpuBuilder, rows: Span) -> Iterator[Band]:
@@ -252,7 +257,12 @@ class Windows(Input):
         inside = (y >= 0) & (y < self.height)
         pad(0, self.left)
         with k.when(inside):
-            _copy(k, self.x + (image * self.height + y) * self.row, copy + self.left, self.used)
+            if self.stack is None:
+                source = self.x + (image * self.height + y) * self.row
+                _copy(k, source, copy + self.left, self.used)
+            else:
+                assert isinstance(self.used, int)
+                self.stack.copy(k, self.x, image, y, copy + self.left, self.used)
         pad(self.left + k.select(inside, self.used, 0), self.left + self.pitch * self.stride)
 
     def run_offset(self, run: Size) -> Size:

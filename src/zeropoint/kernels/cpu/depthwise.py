@@ -8,6 +8,7 @@ right. A register may hold several pixels: a row is just elements, and the weigh
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, product
 
 import numpy as np
@@ -67,7 +68,7 @@ class Tiling:
     def chunks(self) -> int:
         return ceil_div(self.pixels * self.channels, self.lanes)
 
-    @property
+    @cached_property
     def spacing(self) -> Pair:
         """The distance of results that share inputs: dilation interleaves separate images."""
         down, across = (d if s == 1 else 1 for d, s in zip(self.dilation, self.stride, strict=True))
@@ -79,7 +80,7 @@ class Tiling:
     def input_column(self, result: int, tap: int) -> int:
         return result * self.spacing[1] * self.stride[1] + tap * self.dilation[1]
 
-    @property
+    @cached_property
     def bundles(self) -> list[list[int]]:
         """The step's input rows, as many at a time as one dot product takes."""
         pairs = product(range(self.height), range(self.window[0]))
@@ -96,7 +97,7 @@ class Tiling:
             if any(self.input_row(result, tap) in bundle for tap in range(self.window[0]))
         ]
 
-    @property
+    @cached_property
     def columns(self) -> list[int]:
         pairs = product(range(self.width), range(self.window[1]))
         return sorted({self.input_column(*pair) for pair in pairs})
@@ -111,6 +112,13 @@ class Tiling:
         bundles = len(self.bundles)
         return self.dot.depth * (self.height * self.width + (len(self.carried) + 1) * bundles) + 2
 
+    @property
+    def worthwhile(self) -> bool:
+        """Whether the step's results share enough inputs to repay the registers they crowd."""
+        if self.pixels > 1:
+            return self.width == 1 or self.window[1] > 3 or bool(self.carried)
+        return self.height == 1 or self.stride[0] == 1
+
     def cycles(self, rows: int, width: int, registers: int) -> float:
         """An estimate for a result of this size, from the vector instructions."""
         depth, bundles = self.dot.depth, len(self.bundles)
@@ -118,7 +126,7 @@ class Tiling:
         column = bundles * (depth * math.log2(depth) + gathering + 1)
         products = len(self.terms) * self.window[1] * self.width * depth
         # Factors that find no registers are loaded again for each result.
-        crowded = self.registers + 2 * depth > registers
+        crowded = self.registers + 2 * depth > registers and (self.pixels == 1 or self.chunks < 4)
         finishing = self.height * self.width * ((3 + crowded) * depth + 1)
         step = (len(self.columns) - len(self.carried)) * column + products + finishing + 12
         row = ceil_div(width, self.pixels * self.width) * step + len(self.carried) * column + 30
@@ -344,6 +352,7 @@ def _choose_tiling(site: Site[Conv], dot: Dot) -> Tiling:
         for pixels, step, carries in product(sorted(counts), steps, (False, True))
         if pixels == 1 or (pixels <= most and pixels * channels <= 16 * lanes)
     ]
+    choices = [t for t in choices if t.worthwhile]
     fitting = [t for t in choices if t.registers <= site.target.registers] or choices[:1]
     rows, width = site.output.shape[1:3] if site.specialised else (28, 28)
     # Larger steps must earn their longer code.
