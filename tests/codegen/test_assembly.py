@@ -23,7 +23,7 @@ QUANT = Quantization(0.05, -128)
 #: A label, then lines without one, up to a branch back to it.
 INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?\t\w.*\1\n)", re.MULTILINE)
 #: Sizes of 1×1 and 3×3 layers in mobile networks: side, channels, filters and window.
-LAYERS = [(14, 96, 576, 1), (56, 144, 24, 1), (7, 960, 160, 1), (28, 64, 64, 3)]
+LAYERS = [(14, 96, 576, 1), (56, 144, 24, 1), (7, 960, 160, 1), (7, 320, 320, 3)]
 
 
 def assembly(graph, target):
@@ -78,6 +78,16 @@ def test_the_matrix_loop(name, instruction, layer):
     assert not spills(loop), loop
     if instruction == "sdot":
         assert not count("dup|ld1r", loop), loop
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avx512-vnni", "vpdpwssd"), ("avx-vnni", "vpdpwssd"), ("avx2", "vpmaddwd")],
+)
+def test_the_loop_of_winograd_products(name, instruction):
+    loop = hot_loop(convolution(28, 64, 64, 3), name, instruction)
+    assert count(instruction, loop) >= 8, loop
+    assert not spills(loop), loop
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,23 @@ def test_depthwise(target, rng, case):
     check_kernels(graph, target, rng, kernel="depthwise_dot", threads=3, specialised=specialised)
 
 
+@pytest.mark.parametrize("zero_point", [0, 128, 7])
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((2, 7, 7, 20), 32, (3, 3), Conv(padding=SAME)),
+        ((1, 6, 14, 16), 24, (5, 3), Conv((2, 2), ((7, 6), (1, 1)))),
+        ((2, 21, 50, 3), 16, (3, 3), Conv((2, 2), ((1, 1), (0, 1)), (2, 1))),
+    ],
+    ids=["skipped rows", "windows of nothing but padding", "stacked rows"],
+)
+def test_padding_stands_for_real_zero(target, rng, case, zero_point):
+    graph = Graph()
+    x = new_input(graph, case[0], np.uint8, Quantization(0.1, zero_point))
+    graph.outputs = [add_conv(graph, rng, x, *case[1:])]
+    check_kernels(graph, target, rng, threads=2)
+
+
 @pytest.mark.parametrize("groups", [1, 10])
 @pytest.mark.parametrize(
     ("dtype", "options"),

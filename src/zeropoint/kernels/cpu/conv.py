@@ -64,7 +64,10 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
     if near:
         lookahead = min(_FOLLOWING // blocks, 256)
     else:
-        lookahead = ceil_div(weight_bytes + _FOLLOWING, blocks * engine.runs * engine.steps)
+        # Some steps may be skipped, and the requests must not fall behind.
+        skipping = isinstance(x, Windows) and x.skipping and not site.target.tiles
+        steps = blocks * engine.runs * engine.steps * (0.85 if skipping else 1)
+        lookahead = math.ceil((weight_bytes + _FOLLOWING) / steps)
     loaded, packed = engine.load(site, panels.cut(product.matrix(weights)))
     kernel = Convolution(
         x,

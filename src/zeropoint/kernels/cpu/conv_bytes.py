@@ -157,9 +157,10 @@ class ByteEngine(DotEngine):
         totals: list[list[Variable]],
         pixels: Rows,
         panel: Value,
+        runs: tuple[Size, Size],
         ahead: Callable[[int], None],
     ) -> None:
-        super()._multiply(k, conv, totals, pixels, panel, ahead)
+        super()._multiply(k, conv, totals, pixels, panel, runs, ahead)
         extras = self.extras
         assert extras is not None
         with k.loop(extras.starts.load(panel), extras.starts.load(panel + 1)) as i:

@@ -149,7 +149,7 @@ class DotEngine(Engine):
             first = origin + x.run_offset(run) + element
             return [first + row * x.stride for row in rows]
 
-        self._multiply(k, conv, totals, pixels, panel, ahead)
+        self._multiply(k, conv, totals, pixels, panel, block.runs or (0, self.runs), ahead)
         ahead(int(conv.panels_inside))
         sums = self._rows(k, totals)
         with k.when(block.live >= self.height if conv.ragged else True):
@@ -181,10 +181,11 @@ class DotEngine(Engine):
         totals: list[list[Variable]],
         pixels: Rows,
         panel: Value,
+        runs: tuple[Size, Size],
         ahead: Callable[[int], None],
     ) -> None:
         weights = conv.weights + panel * self.panel_size
-        with k.loop(self.runs) as run:
+        with k.loop(*runs) as run:
             for step, count in k.strides(0, self.steps, self.unroll):
                 assert isinstance(count, int)
                 filters = weights + (run * self.steps + step) * self._step_size

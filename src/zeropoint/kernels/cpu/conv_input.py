@@ -71,6 +71,8 @@ class Block(NamedTuple):
     pixel: Size
     #: How many result pixels follow in this way, which may be more or fewer than a block takes.
     live: Size
+    #: The runs that may hold anything but zeros, if that is known to be fewer than all.
+    runs: tuple[Size, Size] | None = None
 
 
 class Input(ABC):
@@ -175,6 +177,8 @@ class Windows(Input):
     pitch: Size
     band: Size
     stack: Stack | None
+    #: The window's height, if it pays to skip those of its rows that are padding with zeros.
+    skipping: int | None
 
     @staticmethod
     def windows_per_row(g: Geometry, multiple: int) -> int:
@@ -206,6 +210,7 @@ class Windows(Input):
             for down, remainder in taps
             for i in across
         ]
+        skips = fill == 0 and g.joined and g.dilation[0] == 1 and 16 * g.corner[0] >= g.y[1]
         reach = block + (rows_per_block(g.y[2], block) - 1) * pitch + _SUMMED
         beyond = reach * stride + extent(g.window[1], g.dilation[1]) * channels + 64
         return cls(
@@ -228,6 +233,7 @@ class Windows(Input):
             pitch=site.size(pitch),
             band=site.scalar(band),
             stack=Stack.of(site) if g.stacked > 1 else None,
+            skipping=g.window[0] if skips and site.specialised else None,
         )
 
     def bands(self, k: CpuBuilder, rows: Span) -> Iterator[Band]:
@@ -282,7 +288,15 @@ class Windows(Input):
         down = rows_per_block(width, height)
         with k.loop(0, rows, down) as y, k.loop(0, width, height) as x:
             live = (rows - y) * width if down > 1 else width - x
-            yield Block(y * self.pitch + x, band.first + y * width + x, live)
+            block = Block(y * self.pitch + x, band.first + y * width + x, live)
+            if self.skipping and down == 1:
+                above = (
+                    self.top - (band.first // width % self.result_height + y) * self.vertical_stride
+                )
+                block = block._replace(
+                    runs=(k.max(above, 0), k.min(above + self.height, self.skipping))
+                )
+            yield block
 
     def spacing(self, height: int, index: Size) -> Size:
         if rows_per_block(self.result_width, height) == 1:

@@ -198,11 +198,14 @@ def _plan(target: Target, height: int, width: int, channels: int, filters: int) 
         ceil_div(filters, engine.width) * engine.width / lanes,
     )
     transforms = tiles * (_INPUT_COST * registers[0] + _RESULT_COST * registers[1]) / 2.5
-    total = max(products, batches * weights / BANDWIDTH) + transforms
+    # A model's transformed weights together tend to outgrow the shared cache too.
+    streaming = batches * weights / BANDWIDTH * (1 if weights <= 1.5 * FAR else 2)
+    total = max(products, streaming) + transforms
     plain = min(
         cycles(e, height, width) for e in DotEngine.choices(target, target.dot, 3, 3 * channels)
     )
-    return Plan(engine, batch, total, total / plain)
+    # Without a dot product of bytes, `conv_bytes` is the rival, and a third faster than words.
+    return Plan(engine, batch, total, total / plain * (1.35 if target.dot_pairs else 1))
 
 
 def _plan_for(site: Site[Conv]) -> Plan:
