@@ -131,13 +131,17 @@ def test_a_signature_has_its_own_names_and_order(adder):
     assert lists(model.run(B, A)) == lists(model.run({"left": A, "right": B})) == [[-2, -3], [4, 7]]
 
 
-def test_only_the_latest_shapes_stay_compiled(monkeypatch):
-    model = zp.load(small_models.adder((None,)), device="reference")
+@pytest.mark.parametrize(
+    ("budget", "kept"), [(2**20, versions.MAX_VERSIONS), (0, versions.MIN_VERSIONS)]
+)
+def test_only_the_latest_shapes_stay_compiled(monkeypatch, budget, kept):
+    monkeypatch.setattr(versions, "_LITTLE_MEMORY", budget)
+    model = zp.load(small_models.adder((None,)))
     compiled, compile_ = [], versions.Versions._compile
     monkeypatch.setattr(
         versions.Versions, "_compile", lambda *a: compiled.append(a[1][0][0]) or compile_(*a)
     )
-    others = range(3, 3 + versions.MAX_VERSIONS)
+    others = range(3, 3 + kept)
     for size in [2, *(n for other in others for n in (other, 2)), 3]:
         x = np.ones(size, np.int8)
         assert model.run(x, x)[0].tolist() == [2] * size

@@ -7,25 +7,37 @@ import numpy as np
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError
 from zeropoint.loaders.source import TensorInfo
-from zeropoint.quant import Array, Shape, Spec
+from zeropoint.quant import Array, Shape
 from zeropoint.runtime.gpu.array import DeviceArray
 
 from .array import QArray
 from .devices import as_array
 
 
-def accept(declared: Sequence[TensorInfo], given: Sequence[Any]) -> list[Array]:
+def accept(declared: Sequence[TensorInfo], given: tuple[Any, ...]) -> tuple[Array, ...]:
     """One array of the declared type for each input, from arguments in order or one dict."""
-    names = [info.name for info in declared]
-    if len(given) == 1 and isinstance(given[0], Mapping):
-        if given[0].keys() != set(names):
-            raise InvalidValueError(f"the model's inputs are {names}, got {list(given[0])}")
-        given = [given[0][name] for name in names]
-    elif len(given) == 1 and _is_list_of_arrays(given[0]):
-        given = given[0]
-    if len(given) != len(declared):
-        raise InvalidValueError(f"the model takes {len(names)} input(s), {names}, got {len(given)}")
-    return [_typed(info, value) for info, value in zip(declared, given, strict=True)]
+    arrays = [*given]
+    if len(given) == 1 and type(given[0]) not in (np.ndarray, QArray):
+        arrays = _unpacked(declared, given[0])
+    if len(arrays) != len(declared):
+        names = [info.name for info in declared]
+        raise InvalidValueError(
+            f"the model takes {len(names)} input(s), {names}, got {len(arrays)}"
+        )
+    for i, array in enumerate(arrays):
+        if type(array) is not np.ndarray or array.dtype != declared[i].dtype:
+            arrays[i] = _typed(declared[i], array)
+    return tuple(arrays)
+
+
+def _unpacked(declared: Sequence[TensorInfo], only: Any) -> list[Any]:
+    if type(only) is not dict and not isinstance(only, Mapping):
+        return list(only) if _is_list_of_arrays(only) else [only]
+    arrays = [only[info.name] for info in declared if info.name in only]
+    if not len(arrays) == len(declared) == len(only):
+        names = [info.name for info in declared]
+        raise InvalidValueError(f"the model's inputs are {names}, got {list(only)}")
+    return arrays
 
 
 def check_shape(info: TensorInfo, shape: Shape, resizable: bool) -> None:
@@ -58,9 +70,7 @@ def _typed(info: TensorInfo, value: Any) -> Any:
                 f"input {info.name!r} takes plain {info.dtype} values, got a QArray; "
                 "pass its `.dequantize()` or its `.codes`"
             )
-        if value.dtype != info.dtype or (
-            value.quant != Spec(value.shape, info.dtype, info.quant).quant
-        ):
+        if value.codes.dtype != info.dtype or value.quant.key != info.quant.key:
             raise InvalidValueError(
                 f"input {info.name!r} takes {info.dtype} codes with {info.quant}, "
                 f"got {value.dtype} codes with {value.quant}"

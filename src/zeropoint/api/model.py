@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from zeropoint import quant
+from numpy import ndarray
+
 from zeropoint.compiler.explanation import Explanation
 from zeropoint.loaders import ModelFile, ModelLike
 from zeropoint.loaders.source import TensorInfo
-from zeropoint.quant import CODE_TYPES, Array, Shape, Spec
+from zeropoint.quant import Array, Shape
 from zeropoint.runtime.gpu.array import DeviceArray
 
 from . import feeds
 from .array import QArray
 from .devices import Options, device_of, to_device
-from .operators import conversion
 from .versions import Recipe, Version, Versions
 
 
@@ -69,27 +69,30 @@ class Model:
         Inputs and outputs have the types that the file declares; `dequantize` turns quantized
         outputs into real values. If an input is on a GPU, the outputs stay there.
         """
+        if not inputs or type(inputs[0]) is not ndarray:
+            inputs = feeds.accept(self.versions.inputs, inputs)
         # The native entry checks the arrays itself, so the usual call does no more than this.
         version, results = self._latest, []
         if version is not None:
             for shape, dtype in version.results:
-                results.append(version.executable.empty(shape, dtype))
+                results.append(version.empty(shape, dtype))
         if version is None or not version.try_run(*inputs, *self._states, *results):
-            arrays = feeds.accept(self.inputs, inputs)
-            self.versions.recipe.options.check_arrays(arrays)
-            version = self._version(tuple(array.shape for array in arrays), arrays)
-            results = version.executable(*arrays, *self._states)
-            if self._states and isinstance(results[0], DeviceArray) and device_of(*arrays) == "cpu":
-                results = [to_device(result, "cpu") for result in results]
+            version, results = self._run_any(feeds.accept(self.versions.inputs, inputs))
         if self._states:
             count = len(self._states)
             results, self._states = results[:-count], results[-count:]
-        if dequantize:
-            return [
-                result if spec.quant is None else _dequantized(result, spec)
-                for result, spec in zip(results, version.executable.outputs, strict=False)
-            ]
-        return results
+        return version.dequantize(results) if dequantize else results
+
+    def _run_any(self, arrays: Sequence[Array]) -> tuple[Version, list[Array]]:
+        """Run on arrays of any shape and layout, on any device, and beside other threads."""
+        for array in arrays:
+            if type(array) is not ndarray:
+                self.versions.recipe.options.check_arrays(arrays)
+        version = self._version(tuple([array.shape for array in arrays]), arrays)
+        results = version.executable(*arrays, *self._states)
+        if self._states and isinstance(results[0], DeviceArray) and device_of(*arrays) == "cpu":
+            results = [to_device(result, "cpu") for result in results]
+        return version, results
 
     def prepare(self, *shapes: Sequence[int]) -> None:
         """Compile for inputs of these shapes now, which the first such call would do otherwise."""
@@ -107,8 +110,8 @@ class Model:
         """
         arrays = feeds.accept(self.inputs, inputs)
         recorder = self.versions.recorder(arrays)
-        arrays += self._states_like(recorder.initial_states)
-        return recorder([to_device(x, "cpu") for x in arrays])
+        states = self._states_like(recorder.initial_states)
+        return recorder([to_device(x, "cpu") for x in (*arrays, *states)])
 
     def reset(self) -> None:
         """Put a stateful model back in the state that it was loaded with."""
@@ -125,7 +128,9 @@ class Model:
         if shapes is None and self._latest is not None:
             return self._latest
         version = self.versions.get(shapes or self.versions.default_shapes, arrays)
-        self._latest, self._states = version, self._states_like(version.initial_states)
+        self._latest = version
+        if version.initial_states:
+            self._states = self._states_like(version.initial_states)
         return version
 
     def _states_like(self, initial: Sequence[Array]) -> Sequence[Array]:
@@ -144,14 +149,6 @@ class Model:
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, infos)) for infos in (self.inputs, self.outputs))
         return f"<zeropoint.Model {self.versions.recipe.file.name}: {inputs} -> {outputs}>"
-
-
-def _dequantized(codes: Any, spec: Spec) -> Any:
-    if not isinstance(codes, DeviceArray):
-        return quant.dequantize(codes, spec)
-    if spec.quant is not None and spec.dtype in CODE_TYPES:
-        return conversion.dequantize(QArray(codes, spec.quant))
-    return to_device(quant.dequantize(codes.to_host(), spec), codes.device)
 
 
 def _restore(recipe: Recipe, states: Sequence[Array]) -> Model:

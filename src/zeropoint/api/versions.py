@@ -10,7 +10,7 @@ from zeropoint.errors import InvalidValueError, ModelError, UnsupportedError
 from zeropoint.ir import Graph
 from zeropoint.loaders import ModelFile
 from zeropoint.loaders.source import Network, Source, TensorInfo
-from zeropoint.quant import Array, DType, Shape, Spec
+from zeropoint.quant import Array, Shape, Spec
 from zeropoint.runtime import cache
 from zeropoint.runtime.code import target_key
 from zeropoint.runtime.executable import Executable
@@ -19,11 +19,14 @@ from zeropoint.runtime.native import trim_heap
 from . import feeds
 from .devices import Options, to_device
 from .recording import Recorder
+from .version import Version
 
 T = TypeVar("T")
 
-#: The most sets of input shapes that a model keeps compiled.
-MAX_VERSIONS = 8
+#: A model keeps compiled the sets of input shapes that it met last: at least the first number,
+#: and up to the second while they hold little memory, as a server's batch sizes do.
+MIN_VERSIONS, MAX_VERSIONS = 8, 64
+_LITTLE_MEMORY = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -38,19 +41,6 @@ class Recipe:
     def changed(self, arithmetic: str | None = None, **options: Any) -> "Recipe":
         changed = replace(self.options, **options)
         return replace(self, options=changed, arithmetic=arithmetic or self.arithmetic)
-
-
-@dataclass(frozen=True, slots=True)
-class Version:
-    """The model compiled for one set of input shapes."""
-
-    executable: Executable
-    try_run: Callable[..., bool]
-    #: The shape and type of each output, then of each next state.
-    results: tuple[tuple[Shape, DType], ...]
-    initial_states: tuple[Array, ...]
-    #: The shape of each tensor by its name in the file.
-    tensor_shapes: dict[str, Shape]
 
 
 @dataclass(frozen=True)
@@ -189,14 +179,21 @@ class Versions:
 
     def get(self, shapes: tuple[Shape, ...], arrays: Sequence[Array] = ()) -> Version:
         """Threads that race here may compile twice, but a lock could be held across a fork."""
-        key = self._key(shapes, arrays)
+        key = self._key(shapes, arrays) if self.fixed_inputs else shapes
         known = self._compiled.get(key)
         version = self._compile(shapes, arrays) if known is None else known[1]
         self._compiled[key] = next(self._clock), version
-        if len(self._compiled) > MAX_VERSIONS:
-            by_last_use = sorted(self._compiled.copy().items(), key=lambda item: item[1][0])
-            self._compiled = dict(by_last_use[-MAX_VERSIONS:])
+        if known is None:
+            self._forget_old_versions()
         return version
+
+    def _forget_old_versions(self) -> None:
+        latest_first = sorted(self._compiled.copy().items(), key=lambda item: -item[1][0])
+        held: dict[int, float] = {}
+        for count, (key, (_, version)) in enumerate(latest_first, 1):
+            held |= version.executable.memory()
+            if count > (MAX_VERSIONS if sum(held.values()) < _LITTLE_MEMORY else MIN_VERSIONS):
+                self._compiled.pop(key, None)
 
     def recorder(self, arrays: Sequence[Array]) -> Recorder:
         """What traces a run on these inputs. Only the latest is kept."""
@@ -233,11 +230,7 @@ class Versions:
         if self._parsed is not None:
             self._parsed = None
             trim_heap()
-        executable, states, tensor_shapes = built
-        results = tuple((spec.shape, spec.dtype) for spec in executable.outputs)
-        # The native entry checks shapes and types, but not that fixed inputs kept their values.
-        try_run = Executable.try_run if self.fixed_inputs else executable.try_run
-        return Version(executable, try_run, results, states, tensor_shapes)
+        return Version(*built, options, trusts_values=bool(self.fixed_inputs))
 
 
 def _renamed(infos: Sequence[TensorInfo], names: dict[str, int]) -> tuple[TensorInfo, ...]:

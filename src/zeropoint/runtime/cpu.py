@@ -112,6 +112,11 @@ class CpuExecutable(Executable):
         """For the cache only, since an image refers to other entries."""
         return CpuExecutable, (self.image, self._pool.threads if self._pool else 1)
 
+    def memory(self) -> dict[int, float]:
+        image = self.image
+        job = image.arena_bytes + image.threads * image.scratch_bytes
+        return {id(self): job * len(self._jobs), id(image.weights): len(image.weights.block)}
+
     def _table(self, rows: ArrayLike) -> int:
         """The address of the rows as words, which live as long as any job."""
         table = np.require(rows, np.int64, "CA")

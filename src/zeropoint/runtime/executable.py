@@ -1,5 +1,6 @@
 """A graph made ready to run on some device."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,6 +27,10 @@ class Executable(ABC):
     @abstractmethod
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         """Fill the outputs. Shapes and types must be right; strides and overlap may be anything."""
+
+    def memory(self) -> dict[int, float]:
+        """The bytes that it holds, by the `id` of their owner, since some may be shared."""
+        return {id(self): math.inf}
 
     def __call__(self, *inputs: Array) -> list[Array]:
         outputs = [np.empty(spec.shape, spec.dtype) for spec in self.outputs]

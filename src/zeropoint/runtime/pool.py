@@ -1,5 +1,6 @@
 """Worker threads, shared by all programs with one thread count and ended with the last."""
 
+import contextlib
 import ctypes
 import os
 import threading
@@ -48,12 +49,14 @@ class ThreadPool:
 
             self._stop = weakref.finalize(self, dismiss)
             self._stop.atexit = False
-            for thread in range(1, self.threads):
-                threading.Thread(
-                    target=lambda thread=thread: serve(address(crew.record), thread),
-                    name=f"zeropoint-{thread}",
-                    daemon=True,
-                ).start()
+            # If the system refuses more threads, those that there are take over their items.
+            with contextlib.suppress(RuntimeError):
+                for thread in range(1, self.threads):
+                    threading.Thread(
+                        target=lambda thread=thread: serve(address(crew.record), thread),
+                        name=f"zeropoint-{thread}",
+                        daemon=True,
+                    ).start()
 
     def forget(self) -> None:
         """After a fork the workers are gone, perhaps in the middle of a run."""
