@@ -7,6 +7,7 @@ import threading
 import weakref
 
 from zeropoint.quant import Array
+from zeropoint.target import system
 
 from . import routines
 from .native import address, python_function, routine, words
@@ -37,7 +38,7 @@ class ThreadPool:
             for thread in range(1, self.threads):
                 bells[thread] = _new_lock()
                 ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(LOCK)(int(bells[thread]), 1)
-            self.record[Pool.LOCK] = LOCK
+            self.record[[Pool.LOCK, Pool.YIELD]] = LOCK, system.yield_function()
             self.record[Pool.RUNNING] = 1
             serve = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD)(routine(routines.serve))
             wake = ctypes.CFUNCTYPE(_WORD, _WORD, _WORD, _WORD)(routine(routines.wake))

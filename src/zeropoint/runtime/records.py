@@ -43,7 +43,9 @@ class Call(IntEnum):
 
 
 class Pool(IntEnum):
-    RUNNING, LOCK = range(2)
+    RUNNING = 0
+    #: Addresses of C functions.
+    LOCK, YIELD = 1, 2
     #: Whether a run has the pool, and the `Job` that workers may still join, or 0.
     TAKEN, JOB = LINE, LINE + 1
     #: The workers that are inside a job.

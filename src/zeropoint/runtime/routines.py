@@ -60,6 +60,9 @@ def take_part(k: CpuBuilder, address: Value, thread: Value) -> None:
     Each thread has its own items in a phase, so its data tends to stay in its cache. But any
     thread may claim any item, and a phase ends when its items are done, whoever did them. So a
     worker that is slow to wake, or has no core, holds up nobody.
+
+    A run ends only when all workers have left it, so one that has waited long does not yield
+    its core in here. It returns 1, and comes back afterwards.
     """
     job = _record(k, address)
     phases, items, progress, shared = (
@@ -93,6 +96,8 @@ def take_part(k: CpuBuilder, address: Value, thread: Value) -> None:
             with k.loop_while(lambda: k.load_shared(done) < stamp):
                 with k.when(spins.get() >= _PATIENCE):
                     attempt(item)
+                with k.when((spins.get() > _COURTESY) & (thread > 0)):
+                    k.finish(1)
                 spins.set(_relax(k, job, spins.get()))
 
 
@@ -105,6 +110,15 @@ def serve(k: CpuBuilder, address: Value, thread: Value) -> None:
 
     def quiet() -> Value:
         return k.load_shared(signal).eq(seen.get())
+
+    def join() -> Value:
+        """Take part in the job, if there is one. True if it is unfinished."""
+        k.atomic("add", pool + Pool.ACTIVE, 1)
+        job, unfinished = k.load_shared(pool + Pool.JOB), k.var(k.constant(0, i64))
+        with k.when(job.ne(0)), k.when(thread < _record(k, job).load(Job.THREADS)):
+            unfinished.set(k.call(_record(k, job).load(Job.TAKE_PART), job, thread))
+        k.atomic("add", pool + Pool.ACTIVE, -1)
+        return unfinished.get().ne(0)
 
     with k.loop_while(lambda: k.load_shared(pool + Pool.RUNNING).ne(0)):
         spins = k.var(k.constant(0, i64))
@@ -120,11 +134,8 @@ def serve(k: CpuBuilder, address: Value, thread: Value) -> None:
             with k.when(must_wait.get()):
                 k.call(pool.load(Pool.LOCK), mailbox.load(Mailbox.BELL), 1)
         seen.set(k.load_shared(signal))
-        k.atomic("add", pool + Pool.ACTIVE, 1)
-        job = k.load_shared(pool + Pool.JOB)
-        with k.when(job.ne(0)), k.when(thread < _record(k, job).load(Job.THREADS)):
-            k.call(_record(k, job).load(Job.TAKE_PART), job, thread)
-        k.atomic("add", pool + Pool.ACTIVE, -1)
+        with k.loop_while(join):
+            k.call(pool.load(Pool.YIELD))
 
 
 def wake(k: CpuBuilder, address: Value, threads: Value, unlock: Value) -> None:
