@@ -43,7 +43,7 @@ class Code:
             routines, arity, target = recipe
             files |= _generate(missing, dict(zip(names, routines, strict=True)), arity, target)
         if files:
-            # In one library the functions share pages, and what LLVM keeps about them.
+            # One library for all, since each costs a millisecond and some memory.
             libraries |= dict.fromkeys(files, Library(files.values()))
             _loaded.update(libraries)
         self._libraries = set(libraries.values())

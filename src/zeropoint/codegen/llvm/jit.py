@@ -16,7 +16,7 @@ def loadable_triple() -> str:
 class Library:
     """Machine code, which stays loaded for as long as this object lives.
 
-    This is MCJIT, since ORC gives each object pages of its own and never frees all of them.
+    This is MCJIT, since ORC never frees all that it keeps about an unloaded library.
     """
 
     def __init__(self, object_files: Iterable[bytes]) -> None:
@@ -26,7 +26,8 @@ class Library:
         empty = binding.parse_assembly("")
         empty.triple = loadable_triple()
         machine = binding.Target.from_triple(loadable_triple()).create_target_machine()
-        self._engine = binding.create_mcjit_compiler(empty, machine)
+        # llvmlite's memory manager keeps an object's code and data within reach of each other.
+        self._engine = binding.create_mcjit_compiler(empty, machine, use_lmm=True)
         self._engine.remove_module(empty)
         for code in object_files:
             self._engine.add_object_file(binding.ObjectFileRef.from_data(code))
