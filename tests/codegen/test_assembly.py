@@ -22,8 +22,18 @@ ANALYSER = "llvm-mca-22"
 QUANT = Quantization(0.05, -128)
 #: A label, then lines without one, up to a branch back to it.
 INNERMOST_LOOP = re.compile(r"^(\.LBB\w+):.*\n((?:(?!\.LBB).*\n)*?\t\w.*\1\n)", re.MULTILINE)
-#: Sizes of 1×1 and 3×3 layers in mobile networks: side, channels, filters and window.
-LAYERS = [(14, 96, 576, 1), (56, 144, 24, 1), (7, 960, 160, 1), (7, 320, 320, 3)]
+#: Sizes of 1×1 and 5×5 layers in mobile networks: side, channels, filters and window.
+LAYERS = [(14, 96, 576, 1), (56, 144, 24, 1), (7, 960, 160, 1), (28, 32, 64, 5)]
+#: Each target's instructions for products of bytes.
+PRODUCTS = {
+    "avx512-vnni": "vpdpbusd",
+    "avx-vnni": "vpdpbusd",
+    "avx2": "vpmaddubsw",
+    "neon": "smull2?|smlal2?",
+    "neon-dotprod": "sdot",
+    "neon-i8mm": "smmla",
+    "sve2": "smmla",
+}
 
 
 def assembly(graph, target):
@@ -59,35 +69,33 @@ def spills(loop):
     return re.findall(r"^.*(?:\b[qdvz]\d+\b.*\[sp|mm\d.*\(%rsp|\(%rsp.*mm\d).*$", loop, re.M)
 
 
-@pytest.mark.parametrize("layer", LAYERS, ids=str)
-@pytest.mark.parametrize(
-    ("name", "instruction"),
-    [
-        ("avx512-vnni", "vpdpbusd"),
-        ("avx-vnni", "vpdpbusd"),
-        ("avx2", "vpmaddubsw"),
-        ("neon", "smull2?|smlal2?"),
-        ("neon-dotprod", "sdot"),
-        ("neon-i8mm", "smmla"),
-        ("sve2", "smmla"),
-    ],
-)
-def test_the_matrix_loop(name, instruction, layer):
-    loop = hot_loop(convolution(*layer), name, instruction)
+def check_loop(graph, name, instruction):
+    loop = hot_loop(graph, name, instruction)
     assert count(instruction, loop) >= 8, loop
     assert not spills(loop), loop
     if instruction == "sdot":
         assert not count("dup|ld1r", loop), loop
 
 
+@pytest.mark.parametrize("layer", LAYERS, ids=str)
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_the_matrix_loop(name, layer):
+    check_loop(convolution(*layer), name, PRODUCTS[name])
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_fused_table_takes_no_registers_from_the_matrix_loop(name):
+    graph = convolution(*LAYERS[0])
+    graph.outputs = [graph.add(Unary("hard_swish"), *graph.outputs)]
+    check_loop(graph, name, PRODUCTS[name])
+
+
 @pytest.mark.parametrize(
     ("name", "instruction"),
-    [("avx512-vnni", "vpdpwssd"), ("avx-vnni", "vpdpwssd"), ("avx2", "vpmaddwd")],
+    [("avx512-vnni", "vpdpwssd"), ("avx2", "vpmaddwd"), ("neon", "smlal2?")],
 )
-def test_the_loop_of_winograd_products(name, instruction):
-    loop = hot_loop(convolution(28, 64, 64, 3), name, instruction)
-    assert count(instruction, loop) >= 8, loop
-    assert not spills(loop), loop
+def test_winograd_multiplies_words(name, instruction):
+    check_loop(convolution(28, 64, 64, 3), name, instruction)
 
 
 @pytest.mark.parametrize(
