@@ -71,6 +71,14 @@ def test_arithmetic_at_ordinary_scales_on_every_pair_of_bytes(target, rng, funct
         check_kernels(graph, target, rng, arrays=every_pair(*types), specialised=i % 3 > 0)
 
 
+@pytest.mark.parametrize("function", ["add", "subtract"])
+def test_sums_at_round_scales_on_every_pair_of_bytes(target, rng, function):
+    for scales in ((0.05, 0.07), (0.07, 0.05), (0.1, 0.1)):
+        inputs = [((65536,), np.int8, random_quant(rng, np.int8, scale)) for scale in scales]
+        graph = one_node(Binary(function), inputs, np.int8, Quantization(0.2, 1))
+        check_kernels(graph, target, rng, arrays=every_pair(np.int8, np.int8))
+
+
 def test_most_sums_become_a_dot_product(rng):
     found = 0
     for _ in range(50):
@@ -78,7 +86,7 @@ def test_most_sums_become_a_dot_product(rng):
             Spec((64,), np.int8, random_quant(rng, np.int8, rng.uniform(0.02, 0.1))) for _ in "aby"
         )
         found += find_fit(Binary("add"), a, b, out) is not None
-    assert found >= 42
+    assert found >= 47
 
 
 @pytest.mark.parametrize("function", ["add", "multiply", "squared_difference"])

@@ -134,6 +134,21 @@ def test_short_rows(target, rng, kind):
             )
 
 
+@pytest.mark.parametrize(
+    ("op", "quant"),
+    [
+        (Softmax(), PROBABILITY),
+        (Softmax(), Quantization(1 / 255, -128)),
+        (Softmax(log=True), FINER),
+    ],
+)
+def test_softmax_of_many_short_rows(target, rng, op, quant):
+    for length in (5, 15, 16, 17, 33, 56, 57):
+        case = of_bytes(op, (one_of(rng, [128, 129, 191, 700]), length), quant)
+        check(case, target, rng, specialised=False)
+    check(of_bytes(op, (333, 21), quant), target, rng, kernel="softmax_transposed")
+
+
 @both_ways
 @pytest.mark.parametrize(
     "case",

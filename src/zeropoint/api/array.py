@@ -21,11 +21,13 @@ class Operable:
     """What a `QArray` shares with its stand-in during tracing: shorthands for the operators."""
 
     __slots__ = ()
-    #: Makes NumPy leave `array + x` to `__radd__`.
-    __array_ufunc__ = None
 
     @property
     def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> DType:
         raise NotImplementedError
 
     @property
@@ -35,6 +37,17 @@ class Operable:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return self.transpose()
+
+    def copy(self) -> Any:
+        return zp.reshape(self, self.shape)
 
     def dequantize(self) -> Any:
         """The real values, as float32."""
@@ -74,6 +87,24 @@ class Operable:
 
     def __rmul__(self, other: Any) -> Any:
         return zp.multiply(other, self)
+
+    def __truediv__(self, other: Any) -> Any:
+        if not isinstance(other, int | float | np.integer | np.floating) or other == 0:
+            raise InvalidTypeError(f"divide: b must be a number other than 0, got {other!r:.80}")
+        return zp.multiply(self, 1 / float(other))
+
+    def __matmul__(self, other: Any) -> Any:
+        return zp.matmul(self, other)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """NumPy comes here for `array + x` too."""
+        name = ufunc.__name__
+        if name in ("add", "subtract", "multiply") and method == "__call__" and not options:
+            return getattr(zp, name)(*inputs)
+        raise InvalidTypeError(
+            f"np.{name} cannot take a {type(self).__name__}; use zeropoint's operators, or "
+            "zp.apply(x, fn) to run a NumPy function of one array as a table"
+        )
 
     def __neg__(self) -> Any:
         return zp.negative(self)
@@ -123,9 +154,10 @@ class QArray(Operable):
         """The array on "cpu", "cuda" or "opencl". Codes that are there already are not copied."""
         return QArray(to_device(self.codes, device), self.quant)
 
-    def copy(self) -> "QArray":
-        copied: QArray = zp.reshape(self, self.shape)
-        return copied
+    def __float__(self) -> float:
+        if self.size != 1:
+            raise InvalidTypeError(f"an array of shape {self.shape} is not one number")
+        return float(to_device(zp.dequantize(self, np.float64), "cpu").item())
 
     @property
     def _has_views(self) -> bool:

@@ -124,7 +124,10 @@ def check_arguments(function: Callable[..., Any], *args: Any, **options: Any) ->
     try:
         signature.bind(*args, **options)
     except TypeError as error:
-        raise InvalidTypeError(str(error).replace(":", "")) from None
+        problem = str(error).replace(":", "")
+        raise InvalidTypeError(
+            f"{problem} for the parameters ({', '.join(signature.parameters)})"
+        ) from None
 
 
 class _Operator:

@@ -51,26 +51,10 @@ class VectorMaths(Maths):
         return mantissa.view(self.dtype), self.where(subnormal, n - 64, n)
 
 
-#: Polynomials fitted to erf(x)/x in x² up to 1, and ln(1 − erf(x)) in x from 1 to 4.
-_ERF_NEAR = (
-    1.12837917,
-    -0.376126267,
-    0.112835947,
-    -0.026854212,
-    0.00518908742,
-    -0.000801686429,
-    7.87587508e-05,
-)
-_ERF_FAR = (
-    0.00012702558,
-    -1.12930009,
-    -0.63375358,
-    -0.107861602,
-    0.0248669263,
-    -0.00408186485,
-    0.000417407966,
-    -1.97360165e-05,
-)
+#: erf(x) / x as a quotient of polynomials in x², fitted up to where float32 rounds erf to 1.
+_ERF_LIMIT = 3.9
+_ERF_ABOVE = (1.1283791, 0.18966632, 0.052668016, 0.0037383246, 0.00028506172, 2.0664775e-06)
+_ERF_BELOW = (1.0, 0.5014202, 0.11381875, 0.014914234, 0.0011573709, 3.827004e-05)
 
 
 class QuickMaths(VectorMaths):
@@ -93,7 +77,7 @@ class QuickMaths(VectorMaths):
         return result.cast(f32)
 
     def erf(self, x: Any) -> Value:
-        size = self.clip(self.abs(x), 0, 4)
-        far = 1 - self.exp(self.polynomial(size, _ERF_FAR))
-        near = x * self.polynomial(x * x, _ERF_NEAR)
-        return self.where(size < 1, near, self.where(x < 0, -far, far))
+        square = x * x
+        quotient = x * self.polynomial(square, _ERF_ABOVE) / self.polynomial(square, _ERF_BELOW)
+        result: Value = self.clip(self.where(square > _ERF_LIMIT**2, x, quotient), -1, 1)
+        return result

@@ -32,7 +32,7 @@ class Quantization:
         self, scale: ArrayLike, zero_point: ArrayLike | None = 0, axis: int | None = None
     ) -> None:
         if (
-            type(scale) is float
+            (type(scale) is float or type(scale) is int)
             and type(zero_point) is int
             and 1e-37 < scale < 1e38
             and abs(zero_point) < 2**31

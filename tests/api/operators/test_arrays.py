@@ -44,6 +44,19 @@ def test_an_array_shares_its_codes():
 def test_numpy_does_not_mistake_codes_for_values():
     with pytest.raises(zp.InvalidTypeError, match="dequantize"):
         np.asarray(i8([1]))
+    for function in (np.tanh, lambda x: zp.compile(np.tanh, x)):
+        with pytest.raises(zp.InvalidTypeError, match=r"np\.tanh .* zp\.apply"):
+            function(i8([1]))
+
+
+def test_shorthands():
+    x = i8([[2, -4, 8]], 0.5)
+    assert (x.T.shape, x.nbytes, float(x[0, 1])) == ((3, 1), 3, -2.0)
+    assert reals(x / 4).tolist() == [[0.25, -0.5, 1]]
+    assert_same(np.float32(2) * x, x * 2)
+    assert_same(np.float32([1, 1, 1]) - x, np.float32([[0, 3, -3]]))
+    with pytest.raises(zp.InvalidValueError, match="matmul: quant is required"):
+        x @ x.T
 
 
 @pytest.mark.parametrize(

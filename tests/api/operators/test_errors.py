@@ -59,6 +59,7 @@ BAD_VALUES = [
     ("softmax", (X, 7), {}, ["axis=7"]),
     ("log_softmax", (X, -1, -2.0), {}, ["beta=-2.0"]),
     ("conv2d", (X, W), {}, ["quant"]),
+    ("conv2d", (X, W[..., :2]), UNIT, ["weights (2, 3, 3, 2)", "OHWI"]),
     ("conv2d", (X, W[0]), UNIT, ["weights", "(3, 3, 3)"]),
     ("conv2d", (X, W), {"groups": 2, **UNIT}, ["groups=2"]),
     ("conv2d", (X, W, np.zeros(5, np.int32)), UNIT, ["bias", "(5,)"]),
@@ -95,6 +96,7 @@ BAD_TYPES = [
     ("add", (1, 2), {}, ["a or b"]),
     ("add", (X, X.codes), {}, ["b", "plain int8"]),
     ("argmax", (X,), UNIT, ["quant=Quantization(1.0, 0)"]),
+    ("conv2d", (X, W.dequantize()), UNIT, ["weights", "float32[2,3,3,3]", "zp.quantize"]),
     ("concatenate", (X,), {}, ["arrays", "QArray"]),
 ]
 

@@ -49,6 +49,12 @@ def _bias(bias: Traced, x: Traced, weights: Traced) -> Traced:
 def _product(
     op: Op, x: Traced, weights: Traced, bias: Traced | None, quant: Any, dtype: Any
 ) -> Traced:
+    if (x.quant is None) != (weights.quant is None):
+        name = "b" if isinstance(op, MatMul) else "weights"
+        raise InvalidTypeError(
+            f"{name} and the input must both be QArrays or both float32, got {weights.spec} and "
+            f"{x.spec}; zp.quantize makes codes from real values"
+        )
     op.infer(x.spec, weights.spec)
     sums = () if x.quant is None else ("int32", "int64")
     to = ranges.per_tensor(ranges.encoding(x, quant, dtype, None, sums))
@@ -56,8 +62,20 @@ def _product(
 
 
 def _convolution(
-    op: Op, x: Traced, weights: Traced, bias: Traced | None, layout: str, quant: Any, dtype: Any
+    op: Conv | ConvTranspose,
+    x: Traced,
+    weights: Traced,
+    bias: Traced | None,
+    layout: str,
+    quant: Any,
+    dtype: Any,
 ) -> Traced:
+    channels = x.shape[layout.index("C")]
+    if weights.shape[3] * op.groups != channels:
+        raise InvalidValueError(
+            f"weights {weights.shape} in groups={op.groups} do not fit {channels} input channels; "
+            "their axes are OHWI, so OIHW weights need .transpose(0, 2, 3, 1)"
+        )
     if layout == "NHWC":
         return _product(op, x, weights.frozen(), bias, quant, dtype)
     y = _convolution(op, x.through(transpose, (0, 2, 3, 1)), weights, bias, "NHWC", quant, dtype)

@@ -42,8 +42,8 @@ def encoding(
         return Encoding(element)
     if quant is None and default is None:
         raise InvalidValueError(
-            "quant is required, since the result has no natural range; or pass "
-            "dtype=np.float32 for real values"
+            "quant is required, since the result has no natural range: call it with "
+            "quant=zp.Quantization(...), or with dtype=np.float32 for real values"
         )
     quant = quant or default(element)  # type: ignore[misc]
     try:

@@ -21,7 +21,6 @@ from .epilogue import Aligned, Epilogue, Piece, in_epilogue
 from .folding import CACHE_LINE
 from .launch import Launch
 
-
 #: From this many elements on, aligned stores repay a partial vector at the start.
 _WORTH_ALIGNING = 2048
 #: The bytes to which a broadcast operand is expanded at a time; they stay in the first cache.

@@ -209,7 +209,7 @@ class Pooling(CpuKernel):
             self.y.store(k, result, Piece(first + pixel * channels + offset, totals.lanes, live))
 
         most = min(self.lanes // channels, (_SHUFFLED * self.lanes - channels) // step + 1)
-        if most <= 1:
+        if most <= 1 or step >= self.lanes:
             with k.loop(count) as pixel:
                 for offset, live in k.strides(0, channels, self.lanes):
                     lanes = lanes_for(live, self.lanes)
@@ -235,10 +235,12 @@ class Pooling(CpuKernel):
 
         if across.window <= _UNROLLED:
             return functools.reduce(self._combine(k), map(term, range(across.window)))
-        total = k.var(term(0))
+        # LLVM would carry a variable of three registers through the loop lane by lane.
+        totals = [k.var(part) for part in term(0).split(self.lanes)]
         with k.loop(1, across.window) as tap:
-            total.set(fold.combine(k, total.get(), term(tap)))
-        return total.get()
+            for total, part in zip(totals, term(tap).split(self.lanes), strict=True):
+                total.set(fold.combine(k, total.get(), part))
+        return k.concat([total.get() for total in totals])
 
 
 def _slide(site: Site[Windowed], axis: int) -> Slide:

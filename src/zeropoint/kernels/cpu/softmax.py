@@ -20,17 +20,22 @@ from zeropoint.lang import (
     ceil_div,
     f32,
     round_up,
+    u8,
 )
 from zeropoint.ops.softmax import Softmax
 
+from .blocks import GROUP_BYTES
 from .epilogue import Epilogue, Piece, in_epilogue
-from .folding import across_rows, lanes_for, to_register
+from .folding import across_rows, either, lanes_for, to_register
 from .launch import Launch
+from .reduce_short import RowBlocks
 
 #: The terms that are kept between the passes at a time. Longer axes compute theirs twice.
 _KEPT_TERMS = 32768
 #: Several rows share the scalar work, while their terms stay in the first-level cache.
 _GROUP_TERMS = 4096
+#: Longer rows fill their vectors well enough as they lie.
+_LONGEST_TRANSPOSED = 56
 
 
 @dataclass(frozen=True)
@@ -55,13 +60,29 @@ class Job:
         return summands
 
     def finish(
-        self, k: CpuBuilder, piece: Piece, top: Value, slot: Size, factors: list[Value]
-    ) -> None:
-        if self.kept is None:
-            kept, _ = self.rule.weigh(k, self.x.load(*piece), top)
-        else:
-            kept = self.kept.load(slot, piece.lanes)
-        self.y.store(k, self.rule.finish(k, kept, factors), piece)
+        self, k: CpuBuilder, x: Value, top: Value, slot: Size, factors: list[Value]
+    ) -> Value:
+        """The results of `x`."""
+        kept = self.rule.weigh(k, x, top)[0] if self.kept is None else self.kept.load(slot, x.lanes)
+        return self.rule.finish(k, kept, factors)
+
+    def down(
+        self, k: CpuBuilder, source: Pointer, pitch: Size, lanes: int, live: Size | None
+    ) -> Iterator[tuple[Value, Value]]:
+        """A softmax in each lane. The loop's body gets each position with its results."""
+        top = k.var(self.comparable(k.value(self.lowest(), source.dtype, lanes)))
+        with k.loop(self.length) as i:
+            top.set(k.max(self.comparable(source.load(i * pitch, lanes, live)), top.get()))
+        total = k.var(k.value(0, self.rule.total, lanes))
+        with k.loop(self.length) as i:
+            x = source.load(i * pitch, lanes, live)
+            total.set(total.get() + self.weigh(k, x, top.get(), i * lanes))
+        factors = self.rule.factors(k, total.get())
+        with k.loop(self.length) as i:
+            yield (
+                i,
+                self.finish(k, source.load(i * pitch, lanes, live), top.get(), i * lanes, factors),
+            )
 
 
 @dataclass(frozen=True)
@@ -95,7 +116,8 @@ class AlongRows(CpuKernel):
                 top, own = tops.load(i), [numbers.load(i) for numbers in lists]
                 for offset, lanes, live in self._pieces(k):
                     piece = Piece((first + i) * job.length + offset, lanes, live)
-                    job.finish(k, piece, top, i * self.pitch + offset, own)
+                    results = job.finish(k, job.x.load(*piece), top, i * self.pitch + offset, own)
+                    job.y.store(k, results, piece)
 
     def _pieces(self, k: CpuBuilder) -> Iterator[Piece]:
         """Cover a row with four registers of terms at a time, then with as few as will do."""
@@ -144,19 +166,40 @@ class DownColumns(CpuKernel):
             first = outer * job.length * self.inner + column * lanes
             full = isinstance(self.inner, int) and self.inner % lanes == 0
             live = None if full else self.inner - column * lanes
+            for i, results in job.down(k, job.x + first, self.inner, lanes, live):
+                job.y.store(k, results, Piece(first + i * self.inner, lanes, live))
 
-            def piece(i: Value, first: Value = first, live: Size | None = live) -> Piece:
-                return Piece(first + i * self.inner, lanes, live)
 
-            top = k.var(job.comparable(k.value(job.lowest(), job.x.dtype, lanes)))
-            with k.loop(job.length) as i:
-                top.set(k.max(job.comparable(job.x.load(*piece(i))), top.get()))
-            total = k.var(k.value(0, job.rule.total, lanes))
-            with k.loop(job.length) as i:
-                total.set(total.get() + job.weigh(k, job.x.load(*piece(i)), top.get(), i * lanes))
-            factors = job.rule.factors(k, total.get())
-            with k.loop(job.length) as i:
-                job.finish(k, piece(i), top.get(), i * lanes, factors)
+@dataclass(frozen=True)
+class TransposedRows(CpuKernel):
+    """Rows of bytes, a register's worth at a time, which are turned into columns and back."""
+
+    job: Job
+    blocks: RowBlocks
+    #: A block as columns, and its results as rows again.
+    columns: Pointer
+    results: Pointer
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        job, lanes, side = self.job, k.lanes(u8), GROUP_BYTES
+        done = self.columns.view(self.results.dtype)
+        with self.blocks.loop(k, rows) as (block, first, left):
+            with k.loop(0, job.length, side) as offset:
+                square = [self.blocks.load(k, block, i, offset) for i in range(side)]
+                for i, column in enumerate(k.interleave(square)):
+                    self.columns.store((offset + i) * lanes, column)
+            for index, results in job.down(k, self.columns, lanes, lanes, None):
+                done.store(index * lanes, results)
+            # The last square overruns each row, so it goes first, and so do the earlier rows.
+            with k.loop(0, job.length, side) as skipped:
+                start = ((job.length - 1) & -side) - skipped
+                square = k.interleave([done.load((start + i) * lanes, lanes) for i in range(side)])
+                for row in range(lanes):
+                    part = square[row % side].split(side)[row // side]
+                    self.results.store(start + row * job.length, part)
+            for position, live in k.strides(0, k.min(left, lanes) * job.length, lanes):
+                piece = Piece(first * job.length + position, lanes, live)
+                job.y.store(k, self.results.load(position, lanes), piece)
 
 
 @dataclass(frozen=True)
@@ -204,7 +247,7 @@ def _job(site: Site[Softmax], kept_terms: int) -> Job:
 
 
 def _cycles(site: Site[Softmax]) -> float:
-    return site.output.spec.size * (1.5 + 8 / _sizes(site)[1])
+    return site.output.spec.size * (0.6 + 4 / _sizes(site)[1])
 
 
 @candidate(
@@ -223,6 +266,37 @@ def softmax_short_rows(site: Site[Softmax]) -> Launch:
     )
 
 
+def _is_bytewise(site: Site[Softmax]) -> bool:
+    return _is_innermost(site) and site.inputs[0].dtype.itemsize == site.output.dtype.itemsize == 1
+
+
+def _suits_transposing(site: Site[Softmax]) -> bool:
+    outer, length, _ = _sizes(site)
+    return length <= _LONGEST_TRANSPOSED and outer >= 2 * site.target.vector_bytes
+
+
+def _transposing(site: Site[Softmax]) -> Launch:
+    (outer, length, _), lanes = _sizes(site), site.target.vector_bytes
+    size = round_up(min(length, _LONGEST_TRANSPOSED), GROUP_BYTES) * lanes
+    kernel = TransposedRows(
+        _job(site, size),
+        RowBlocks.of(site, length, GROUP_BYTES),
+        site.scratch(size, site.inputs[0].dtype),
+        site.scratch(size + lanes, site.output.dtype),
+    )
+    return Launch(kernel, outer, _cycles(site), lanes, ordered=True)
+
+
+@candidate(
+    Softmax,
+    when=lambda site: site.specialised and _is_bytewise(site) and _suits_transposing(site),
+    fuses=in_epilogue,
+)
+def softmax_transposed(site: Site[Softmax]) -> Launch:
+    """Many short rows of bytes: transposed, each has a lane of its own."""
+    return _transposing(site)
+
+
 @candidate(Softmax, when=_is_innermost, fuses=in_epilogue)
 def softmax_rows(site: Site[Softmax]) -> Launch:
     """Vectors run along the axis, and several rows share each reciprocal."""
@@ -231,7 +305,10 @@ def softmax_rows(site: Site[Softmax]) -> Launch:
     pitch = round_up(length, lanes)
     group = min(max(_GROUP_TERMS // pitch, 1), lanes)
     kernel = AlongRows(_job(site, group * pitch + 4 * lanes), site.size(group), site.size(pitch))
-    return Launch(kernel, outer, _cycles(site), ordered=True)
+    launch = Launch(kernel, outer, _cycles(site), ordered=True)
+    if site.specialised or not _is_bytewise(site):
+        return launch
+    return either(site, _suits_transposing(site), _transposing(site), launch)
 
 
 @candidate(Softmax, fuses=in_epilogue)
@@ -246,4 +323,4 @@ def softmax_columns(site: Site[Softmax]) -> Launch:
     return Launch(kernel, outer, _cycles(site), columns=ceil_div(inner, lanes), ordered=True)
 
 
-CANDIDATES = (softmax_short_rows, softmax_rows, softmax_columns)
+CANDIDATES = (softmax_short_rows, softmax_transposed, softmax_rows, softmax_columns)
