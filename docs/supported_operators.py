@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zeropoint.loaders.onnx.lowering import Lowering
 from zeropoint.loaders.onnx.operators import LOWERINGS
-from zeropoint.loaders.onnx.source import NEWEST_OPSET
+from zeropoint.loaders.onnx.parsing import NEWEST_OPSET
 from zeropoint.loaders.tflite import CONVERTERS
 
 PAGE = Path(__file__).with_name("supported-operators.md")

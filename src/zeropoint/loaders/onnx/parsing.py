@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from zeropoint.errors import ModelError, UnsupportedError
@@ -14,7 +13,11 @@ from zeropoint.loaders.limits import MAX_NODES, check_limit, check_shape
 from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array
 
+from .schema import messages
 from .tensors import TYPES, Folder, TensorReader, element_type, type_name
+
+#: A later opset may change what an operator means.
+NEWEST_OPSET = 29
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class File:
 
 def parse(data: bytes, folder: Folder) -> File:
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = messages.ModelProto.FromString(data)
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError(f"the ONNX file is truncated or damaged: {error}") from error
     graph = model.graph
@@ -85,11 +88,11 @@ def parse(data: bytes, folder: Folder) -> File:
         value.name: tuple(size.dim_param for size in value.type.tensor_type.shape.dim)
         for value in (*graph.input, *graph.output)
     }
-    opset = max(opsets, default=onnx.defs.onnx_opset_version())
+    opset = max(opsets, default=NEWEST_OPSET)
     return File(opset, inputs, outputs, constants, nodes, axis_names, _metadata(model))
 
 
-def _metadata(model: onnx.ModelProto) -> Metadata:
+def _metadata(model: messages.ModelProto) -> Metadata:
     return Metadata(
         model.producer_name,
         model.graph.name,
@@ -108,7 +111,7 @@ def _text(value: str | bytes) -> str:
     return value
 
 
-def _info(value: onnx.ValueInfoProto) -> TensorInfo:
+def _info(value: messages.ValueInfoProto) -> TensorInfo:
     name, kind = _text(value.name), value.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
         raise UnsupportedError(f"{name!r} has a {kind.replace('_', ' ')}, but must be a tensor")
@@ -119,10 +122,12 @@ def _info(value: onnx.ValueInfoProto) -> TensorInfo:
         for size in declared.shape.dim
     )
     check_shape(name, [size or 0 for size in shape])
-    return TensorInfo(name, shape, element_type(declared.elem_type or onnx.TensorProto.FLOAT), None)
+    return TensorInfo(
+        name, shape, element_type(declared.elem_type or messages.TensorProto.FLOAT), None
+    )
 
 
-def _input(value: onnx.ValueInfoProto) -> TensorInfo:
+def _input(value: messages.ValueInfoProto) -> TensorInfo:
     info = _info(value)
     if not value.type.tensor_type.elem_type:
         raise ModelError(f"input {info.name!r} has no element type")
@@ -133,7 +138,7 @@ def _input(value: onnx.ValueInfoProto) -> TensorInfo:
     return info
 
 
-def _node(proto: onnx.NodeProto, reader: TensorReader) -> FileNode:
+def _node(proto: messages.NodeProto, reader: TensorReader) -> FileNode:
     kind = _text(proto.op_type)
     if proto.domain not in ("", "ai.onnx"):
         kind = f"{_text(proto.domain)}.{kind}"
@@ -142,7 +147,7 @@ def _node(proto: onnx.NodeProto, reader: TensorReader) -> FileNode:
     return FileNode(kind, _text(proto.name), inputs, outputs, attributes)
 
 
-def _attribute(proto: onnx.AttributeProto, reader: TensorReader) -> Any:
+def _attribute(proto: messages.AttributeProto, reader: TensorReader) -> Any:
     """None stands for the kinds that no supported operator has, such as subgraphs."""
     match proto.type:
         case proto.INT:

@@ -15,11 +15,8 @@ from .builder import Builder
 from .folding import fold_quantization
 from .lowering import Codes
 from .operators import LOWERINGS
-from .parsing import File, FileNode, parse
+from .parsing import NEWEST_OPSET, File, FileNode, parse
 from .tensors import TYPES, Folder, type_name
-
-#: A later opset may change what an operator means.
-NEWEST_OPSET = 29
 
 
 def read_onnx(data: bytes, folder: Folder) -> "OnnxSource":

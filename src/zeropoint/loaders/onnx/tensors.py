@@ -5,32 +5,62 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
 
 from zeropoint.errors import ModelError
 from zeropoint.loaders.limits import MAX_FILE_BYTES, check_limit, check_shape
 from zeropoint.loaders.snapshot import Snapshot
 from zeropoint.quant import Array, DType
 
+from .schema import messages
+
 #: Finds a file of external data by its location. A model given as bytes has none.
 Folder: TypeAlias = Callable[[str], Snapshot] | None
 
-#: The types that a graph can hold.
-TYPES = frozenset(
-    np.dtype(name)
-    for name in (
-        *("bool", "float16", "float32", "float64"),
-        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    )
-)
+#: ONNX's names of the types that a graph can hold, with the field that may list their numbers.
+_PLAIN = {
+    "BOOL": ("bool", "int32_data"),
+    "FLOAT16": ("float16", "int32_data"),
+    "FLOAT": ("float32", "float_data"),
+    "DOUBLE": ("float64", "double_data"),
+    **{
+        name.upper(): (name, "int32_data") for name in ("int8", "uint8", "int16", "uint16", "int32")
+    },
+    "UINT32": ("uint32", "uint64_data"),
+    "INT64": ("int64", "int64_data"),
+    "UINT64": ("uint64", "uint64_data"),
+}
+_CODES = {
+    getattr(messages.TensorProto, name): (np.dtype(dtype), field)
+    for name, (dtype, field) in _PLAIN.items()
+}
+TYPES = frozenset(dtype for dtype, _ in _CODES.values())
 
 
 def element_type(code: int) -> DType:
     """The NumPy type of an ONNX type number, which need not be among `TYPES`."""
+    if code in _CODES:
+        return _CODES[code][0]
+    from onnx import helper
+
     try:
         return np.dtype(helper.tensor_dtype_to_np_dtype(code))
     except KeyError:
         raise ModelError(f"{code} is not an ONNX element type") from None
+
+
+def _contents(proto: messages.TensorProto) -> Array:
+    """Only the rare types are worth importing `onnx` for."""
+    if proto.data_type not in _CODES or proto.HasField("segment"):
+        from onnx import numpy_helper
+
+        return numpy_helper.to_array(proto)
+    dtype, field = _CODES[proto.data_type]
+    if proto.HasField("raw_data"):
+        return np.frombuffer(proto.raw_data, dtype).reshape(proto.dims)
+    numbers = np.array(getattr(proto, field), field.removesuffix("_data"))
+    if dtype == np.float16:
+        numbers = numbers.astype(np.uint16).view(dtype)
+    return numbers.astype(dtype).reshape(proto.dims)
 
 
 def type_name(dtype: DType) -> str:
@@ -44,17 +74,17 @@ class TensorReader:
         self._folder = folder
         self._external_bytes = 0
 
-    def read(self, proto: TensorProto) -> Array:
+    def read(self, proto: messages.TensorProto) -> Array:
         check_shape(proto.name, proto.dims)
         try:
             dtype = element_type(proto.data_type)
-            if proto.data_location == TensorProto.EXTERNAL:
+            if proto.data_location == messages.TensorProto.EXTERNAL:
                 return self._external(proto, dtype)
-            return numpy_helper.to_array(proto)
+            return _contents(proto)
         except (ValueError, TypeError, OverflowError, OSError, RuntimeError) as error:
             raise ModelError(f"cannot read tensor {proto.name!r}: {error}") from error
 
-    def _external(self, proto: TensorProto, dtype: DType) -> Array:
+    def _external(self, proto: messages.TensorProto, dtype: DType) -> Array:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         if self._folder is None:
@@ -76,5 +106,5 @@ class TensorReader:
         data = file[offset : offset + length]
         if dtype in TYPES:
             return np.frombuffer(data, dtype).reshape(proto.dims)
-        inline = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
-        return numpy_helper.to_array(inline)
+        inline = messages.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=data)
+        return _contents(inline)
