@@ -7,7 +7,7 @@ import pytest
 
 import zeropoint as zp
 from tests import small_models
-from tests.support import data_file, random_array
+from tests.support import data_file, guarded, random_array
 from zeropoint.api import versions
 
 A, B = np.int8([1, 2]), np.int8([3, 5])
@@ -65,13 +65,24 @@ def test_dequantize():
     assert lists(results) == [[1, 2.5], [-1, -1.5]] and results[0].dtype == np.float32
 
 
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16])
+def test_dequantize_gives_the_values_of_the_codes(rng, dtype, device):
+    quant = zp.Quantization(0.37, 0 if dtype == np.int16 else 11)
+    model = zp.load(small_models.adder((None, 67), dtype, quant), device=device)
+    for rows in (1, 5):
+        inputs = [random_array(rng, zp.Spec((rows, 67), dtype)) for _ in "ab"]
+        wanted = [(y - np.float32(quant.zero_point)) * np.float32(0.37) for y in model.run(*inputs)]
+        np.testing.assert_array_equal(model.run(*inputs, dequantize=True), wanted, strict=True)
+
+
 @pytest.mark.parametrize(
     ("arguments", "kind", "message"),
     [
         ((A,), ValueError, r"takes 2 input\(s\), \['a', 'b'\], got 1"),
         ((A, B, A, B), ValueError, "got 4"),
         (({"a": A, "c": B},), ValueError, r"inputs are \['a', 'b'\], got \['a', 'c'\]"),
-        ((A, B.astype(np.uint8)), TypeError, "'b' takes int8, got uint8"),
+        ((A, B.astype(np.uint8)), TypeError, "'b' takes int8, got uint8; .* subtract 128"),
         ((A / 2, B), TypeError, r"zp.quantize\(x, zp.Quantization\(1.0, 0\), np.int8\)"),
         ((zp.QArray(A, zp.Quantization(2.0)), B), ValueError, r"got int8 codes with .*\(2.0, 0\)"),
         ((A[None], B), ValueError, r"'a' has shape \(2,\) in the model, got \(1, 2\)"),
@@ -153,6 +164,41 @@ def test_a_batch_gives_the_results_of_its_items(rng):
     (together,) = model.run(x)
     assert model.explain()[-1].spec.shape == (3, 8, 8, 8)
     np.testing.assert_array_equal(together, [model.run(item[None])[0][0] for item in x])
+
+
+def test_shapes_may_be_given_as_examples():
+    model = zp.load(small_models.convolutions())
+    x = np.zeros((2, 8, 8, 8), np.int8)
+    for given in (x.shape, list(x.shape), np.array(x.shape), x, zp.QArray(x, small_models.HALVES)):
+        assert model.explain(given)[-1].spec.shape == x.shape
+    assert zp.load(small_models.adder()).explain(A, B)[-1].spec.shape == A.shape
+
+
+def test_an_empty_batch_is_named():
+    model = zp.load(data_file("models", "mlperf_kws_int8.tflite"))
+    with pytest.raises(ValueError, match=r"is empty: \(0, 49, 10, 1\)"):
+        model.run(np.zeros((0, 49, 10, 1), np.int8))
+
+
+def test_arrays_from_a_pickle_take_the_quick_way(adder, monkeypatch):
+    monkeypatch.setattr(zp.Model, "_run_any", None)
+    assert lists(adder.run(*pickle.loads(pickle.dumps((A, B))))) == [[4, 7], [-2, -3]]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "name", ["mlperf_kws_int8.tflite", "dtln_lstm_int8.tflite", "micro_kws_qdq.onnx"]
+)
+def test_a_run_stays_inside_the_caller_s_arrays(name, threads, rng):
+    model = zp.load(data_file("models", name), threads=threads)
+    version = model._latest
+    x = random_array(rng, version.executable.inputs[0])
+    expected = model.run(x)
+    for at_end in (True, False):
+        inputs = [guarded(array, at_end) for array in (x, *version.initial_states)]
+        outputs = [guarded(np.zeros(*result), at_end) for result in version.results]
+        assert version.try_run(*inputs, *outputs)
+        assert lists([inputs[0], *outputs[: len(expected)]]) == lists([x, *expected])
 
 
 def test_trace_shows_what_fusion_removes(rng):

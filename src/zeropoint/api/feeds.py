@@ -7,7 +7,7 @@ import numpy as np
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError
 from zeropoint.loaders.source import TensorInfo
-from zeropoint.quant import Array, Shape
+from zeropoint.quant import Array, Shape, Spec
 from zeropoint.runtime.gpu.array import DeviceArray
 
 from .array import QArray
@@ -38,6 +38,12 @@ def _unpacked(declared: Sequence[TensorInfo], only: Any) -> list[Any]:
         names = [info.name for info in declared]
         raise InvalidValueError(f"the model's inputs are {names}, got {list(only)}")
     return arrays
+
+
+def shape_of(info: TensorInfo, given: Any) -> Shape:
+    """A shape, or that of an example array. LiteRT gives shapes as arrays too."""
+    lists_sizes = isinstance(given, np.ndarray) and given.ndim == 1 != len(info.shape)
+    return Spec(given if lists_sizes else getattr(given, "shape", given), bool).shape
 
 
 def check_shape(info: TensorInfo, shape: Shape, resizable: bool) -> None:
@@ -92,4 +98,6 @@ def _typed(info: TensorInfo, value: Any) -> Any:
         problem += (
             f"; if these are real values, pass `zp.quantize(x, zp.{info.quant}, np.{info.dtype})`"
         )
+    elif array.dtype == np.uint8 and info.dtype == np.int8:
+        problem += "; if these are pixels, subtract 128 with `(x ^ 0x80).view(np.int8)`"
     raise InvalidTypeError(problem)

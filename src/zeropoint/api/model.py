@@ -14,7 +14,8 @@ from zeropoint.runtime.gpu.array import DeviceArray
 from . import feeds
 from .array import QArray
 from .devices import Options, device_of, to_device
-from .versions import Recipe, Version, Versions
+from .version import Version
+from .versions import Recipe, Versions
 
 
 def load(
@@ -43,6 +44,7 @@ class Model:
         """Use `zp.load`."""
         self.versions = versions
         self._latest = latest
+        self._states: Sequence[Array]
         self.reset()
 
     @property
@@ -94,12 +96,12 @@ class Model:
             results = [to_device(result, "cpu") for result in results]
         return version, results
 
-    def prepare(self, *shapes: Sequence[int]) -> None:
-        """Compile for inputs of these shapes now, which the first such call would do otherwise."""
+    def prepare(self, *shapes: Any) -> None:
+        """Compile for these input shapes or example arrays now, and not in the first such call."""
         self._version(self.versions.complete(shapes))
 
-    def explain(self, *shapes: Sequence[int]) -> Explanation:
-        """The steps of a run, for these input shapes or else for those of the last run."""
+    def explain(self, *shapes: Any) -> Explanation:
+        """The steps of a run, for these input shapes or example arrays, or else of the last."""
         version = self.versions.get(self.versions.complete(shapes)) if shapes else self._version()
         return version.executable.steps
 
@@ -115,7 +117,7 @@ class Model:
 
     def reset(self) -> None:
         """Put a stateful model back in the state that it was loaded with."""
-        self._states: Sequence[Array] = () if self._latest is None else self._latest.initial_states
+        self._states = () if self._latest is None else self._latest.initial_states
 
     def clone(self) -> "Model":
         """A model that shares this one's code and weights, with a fresh state of its own."""

@@ -77,7 +77,7 @@ class Plan:
             if not self.try_run(*arrays, *targets):
                 self.executable.run(arrays, targets)
             return out
-        results = [
+        results: list[Any] = [
             array if spec.quant is None else QArray(array, spec.quant)
             for array, spec in zip(self.executable(*arrays), self.executable.outputs, strict=True)
         ]

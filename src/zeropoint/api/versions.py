@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -10,7 +12,7 @@ from zeropoint.errors import InvalidValueError, ModelError, UnsupportedError
 from zeropoint.ir import Graph
 from zeropoint.loaders import ModelFile
 from zeropoint.loaders.source import Network, Source, TensorInfo
-from zeropoint.quant import Array, Shape, Spec
+from zeropoint.quant import Array, Shape
 from zeropoint.runtime import cache
 from zeropoint.runtime.code import target_key
 from zeropoint.runtime.executable import Executable
@@ -74,6 +76,8 @@ class Versions:
         #: Each version with the time of its last use.
         self._compiled: dict[Hashable, tuple[int, Version]] = {}
         self._clock = itertools.count()
+        #: A lock for each process, since a forked child may inherit one that is held.
+        self._compiling: dict[int, threading.RLock] = {}
         self._recorder: tuple[Hashable, Recorder] | None = None
 
     def _file(self) -> Source:
@@ -124,13 +128,13 @@ class Versions:
         cache.remember(key, ({at: part.digest for at, part in file.companions.items()}, fact))
         return fact
 
-    def complete(self, shapes: Sequence[Sequence[int]]) -> tuple[Shape, ...]:
-        """The shapes that a user gave, checked; the default ones if there are none."""
+    def complete(self, shapes: Sequence[Any]) -> tuple[Shape, ...]:
+        """The shapes or example arrays that a user gave, checked; by default the file's own."""
         if shapes and len(shapes) != len(self.inputs):
             raise InvalidValueError(
                 f"the model has {len(self.inputs)} input(s), got {len(shapes)} shape(s)"
             )
-        return tuple(Spec(shape, bool).shape for shape in shapes) or self.default_shapes
+        return tuple(map(feeds.shape_of, self.inputs, shapes)) or self.default_shapes
 
     @property
     def _awaits_a_call(self) -> bool:
@@ -168,6 +172,8 @@ class Versions:
             network = source.build(ordered, values)
         except (InvalidValueError, ModelError, UnsupportedError) as error:
             for info, shape in zip(self.inputs, shapes, strict=True):
+                if 0 in shape and 0 not in info.shape:
+                    raise InvalidValueError(f"input {info.name!r} is empty: {shape}") from error
                 if not feeds.fits(info, shape):
                     problem = f"{feeds.mismatch(info, shape)}, which does not work: {error}"
                     raise InvalidValueError(problem) from error
@@ -178,12 +184,15 @@ class Versions:
         return replace(network, graph=Graph(inputs, outputs, network.graph.nodes))
 
     def get(self, shapes: tuple[Shape, ...], arrays: Sequence[Array] = ()) -> Version:
-        """Threads that race here may compile twice, but a lock could be held across a fork."""
+        """The version for these shapes. Of the threads that miss it, one compiles it for all."""
         key = self._key(shapes, arrays) if self.fixed_inputs else shapes
-        known = self._compiled.get(key)
-        version = self._compile(shapes, arrays) if known is None else known[1]
-        self._compiled[key] = next(self._clock), version
-        if known is None:
+        if (known := self._compiled.get(key)) is not None:
+            self._compiled[key] = next(self._clock), known[1]
+            return known[1]
+        with self._compiling.setdefault(os.getpid(), threading.RLock()):
+            known = self._compiled.get(key)
+            version = self._compile(shapes, arrays) if known is None else known[1]
+            self._compiled[key] = next(self._clock), version
             self._forget_old_versions()
         return version
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import llvmlite
 import numpy as np
@@ -128,7 +128,7 @@ def read(name: Name, allocate: Callable[[int], B]) -> B | None:
             if foreign or not stat.S_ISREG(status.st_mode) or not 0 <= size < limit:
                 return None
             checksum, content = file.read(len(name)), allocate(size)
-            file.readinto(memoryview(content))
+            file.readinto(cast(bytearray, content))
     except OSError:
         return None
     if checksum != _checksum(name, content):
@@ -149,7 +149,7 @@ def write(name: Name, content: bytes | Array) -> None:
         try:
             with os.fdopen(handle, "wb") as file:
                 file.write(_checksum(name, content))
-                file.write(memoryview(content))
+                file.write(cast(bytes, content))
             Path(draft).replace(path)
         except BaseException:
             Path(draft).unlink(missing_ok=True)

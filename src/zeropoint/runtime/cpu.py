@@ -119,7 +119,7 @@ class CpuExecutable(Executable):
 
     def _table(self, rows: ArrayLike) -> int:
         """The address of the rows as words, which live as long as any job."""
-        table = np.require(rows, np.int64, "CA")
+        table = np.require(rows, np.int64, ["C", "A"])
         self._keeps.append(table)
         return address(table)
 

@@ -114,7 +114,7 @@ class LlvmBuilder(Builder):
         return self.intrinsic(f"{name}.{mangled(first)}", first.dtype, first.lanes, *arguments)
 
     def constant(self, values: ArrayLike, dtype: DType) -> Value:
-        if type(values) is list and len(values) == 1 and type(values[0]) is int:
+        if isinstance(values, list) and len(values) == 1 and type(values[0]) is int:
             return Value(self, _integer(dtype, values[0]), dtype)
         with np.errstate(over="ignore"):
             array = np.asarray(values).astype(dtype)
