@@ -12,7 +12,7 @@ from PIL import Image
 import zeropoint as zp
 from tests import small_models
 from zeropoint.cli import main
-from zeropoint.cluster import map_model
+from zeropoint.cluster import connect, map_model
 
 distributed = pytest.importorskip("distributed")
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="kills with a POSIX signal")
@@ -49,6 +49,11 @@ def test_the_command_line_sends_files_to_the_workers(client, tmp_path, capsys):
     assert "error" in broken
     plugins = client.run(lambda dask_worker: list(dask_worker.plugins)).values()
     assert not [name for names in plugins for name in names if "zeropoint" in name]
+
+
+def test_a_bad_address_is_an_error():
+    with pytest.raises(zp.DeviceError, match="cannot reach a Dask scheduler"):
+        connect("tpc://127.0.0.1:1")
 
 
 def test_an_error_arrives_after_the_results_before_it(client):

@@ -63,6 +63,8 @@ from .errors import (
 from .quant import Quantization, Spec
 from .runtime.gpu.array import DeviceArray
 
+__version__ = "0.1.0"
+
 __all__ = [
     "DeviceArray",
     "DeviceError",

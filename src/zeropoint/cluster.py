@@ -68,6 +68,7 @@ def map_model(
 def connect(address: str, seconds: float = 10) -> Any:
     """A client of the scheduler at `address`."""
     try:
+        _distributed().comm.resolve_address(address)  # A client is slow to give up on a bad one.
         return _distributed().Client(address, timeout=seconds, set_as_default=False)
     except (OSError, ValueError) as error:
         raise DeviceError(f"cannot reach a Dask scheduler at {address}: {error}") from error

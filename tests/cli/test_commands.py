@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests import small_models
+from tests.support import data_file
 from zeropoint.target import resolve_target
 
 
@@ -45,6 +46,12 @@ def test_bench(zeropoint):
     text = zeropoint("bench net.tflite --seconds 0.01").out
     assert "█" in text and "p99" in text
     assert "unknown runtime 'tvm'" in zeropoint("bench net.tflite --against tvm").err
+
+
+def test_bench_checks_a_stateful_model_from_its_first_state(zeropoint):
+    model = data_file("models", "dtln_lstm_int8.tflite")
+    report = zeropoint("bench --seconds 0.01 --no-profile --against litert --json", model).json
+    assert (list(report["runtimes"]), report["notes"]) == (["zeropoint", "LiteRT"], {})
 
 
 def test_devices(zeropoint):

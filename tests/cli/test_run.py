@@ -68,6 +68,14 @@ def test_options_that_fit_no_picture_stop_a_folder_at_once(zeropoint, photos, op
     assert (done.status, done.out, done.err.count(message)) == (2, "", 1)
 
 
+def test_links_to_folders_are_followed_but_not_in_circles(zeropoint, photos):
+    Path("album").mkdir()
+    Path("album/linked").symlink_to("../photos/more")
+    Path("photos/more/back").symlink_to("../../album")
+    (record,) = zeropoint("run colours.tflite album").records
+    assert Path(record["input"]) == Path("album/linked/a.png")
+
+
 def test_a_terminal_gets_a_progress_bar(zeropoint, photos, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     done = zeropoint("run colours.tflite photos")

@@ -69,8 +69,9 @@ def test_exif_rotation(orientation, turns):
         (b"", "nor a picture"),
         (saved(Image.effect_noise((64, 64), 50), "JPEG")[:900], "cannot decode.*truncated"),
         (saved(Image.new("F", (2, 2)), "TIFF"), "floats"),
+        (saved(Image.new("I", (2, 2)), "TIFF"), "range is unknown"),
     ],
-    ids=["empty", "cut off", "floats"],
+    ids=["empty", "cut off", "floats", "32-bit"],
 )
 def test_bad_pictures(data, message):
     with pytest.raises(zp.Error, match=message):

@@ -3,11 +3,13 @@
 import importlib
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
+from zeropoint import __version__
 from zeropoint.errors import Error
 
 from .output import TROUBLE, warn
@@ -21,11 +23,13 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Names come from files, and not every terminal's encoding holds them all.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Pillow warns of flaws that it reads past, such as damaged EXIF data, without naming the file.
+    warnings.filterwarnings("ignore", module="PIL")
     # A command does not wait for the others to be imported.
     commands = [name for name in COMMANDS if [name] == arguments[:1]] or COMMANDS
     try:
         _application(commands)(arguments, prog_name="zeropoint")
-    except Error as error:
+    except (Error, OSError) as error:
         warn(f"error: {error}")
         sys.exit(TROUBLE)
 
@@ -47,9 +51,7 @@ def _application(commands: Sequence[str]) -> typer.Typer:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from zeropoint.tools.machine import own_version
-
-        print(f"zeropoint {own_version()}")
+        print(f"zeropoint {__version__}")
         raise typer.Exit
 
 

@@ -77,6 +77,8 @@ def progress(total: int) -> Iterator[Callable[[], None]]:
 
 def bar(share: float, width: int = 20) -> str:
     whole, part = divmod(round(8 * width * min(max(share, 0), 1)), 8)
+    if not sys.stdout.encoding.lower().startswith("utf"):
+        return "#" * whole
     return ("█" * whole + _EIGHTHS[part]).rstrip()
 
 

@@ -60,6 +60,7 @@ def hold_contest(
 ) -> Contest:
     """Check the results, then time `ours`, or else `model.run`, and the peers that run the file."""
     file = model.versions.recipe.file
+    model.reset()
     runners: dict[str, Runner] = {OURS: ours or functools.partial(model.run, *inputs)}
     contest, results, differences = Contest(), runners[OURS](), []
     for peer in (peer for peer in peers if file.format in peer.formats):

@@ -68,12 +68,12 @@ def decode(picture: Image.Image, at_least: int | None = None) -> Image.Image:
         if at_least:
             picture.draft(None, (at_least, at_least))
         ImageOps.exif_transpose(picture, in_place=True)
-        if picture.mode == "F":
-            raise ValueError("its pixels are floats, whose range is unknown")
+        # A 16-bit PPM file has the mode of 32-bit integers too.
+        if picture.mode == "F" or (picture.mode == "I" and picture.format != "PPM"):
+            raise ValueError("its pixels are floats or signed integers, whose range is unknown")
         if picture.mode.startswith("I"):
             # Pillow's own conversion would clip 16-bit pixels, not scale them.
-            wide = np.clip(np.asarray(picture), 0, 65535)
-            picture = Image.fromarray(np.rint(wide / 257).astype(np.uint8))
+            picture = Image.fromarray(np.rint(np.asarray(picture) / 257).astype(np.uint8))
         if picture.has_transparency_data:
             white = Image.new("RGBA", picture.size, "white")
             picture = Image.alpha_composite(white, picture.convert("RGBA"))

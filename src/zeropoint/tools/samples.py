@@ -46,14 +46,16 @@ def find_files(paths: Sequence[Path], leave_out: Path | None) -> tuple[list[Path
         found.append(Path(error.filename))
 
     def searched(folder: Path) -> bool:
-        left_out = leave_out is not None and folder.resolve() == leave_out.resolve()
-        return not (left_out or folder.name.startswith("."))
+        target = folder.resolve()
+        left_out = leave_out is not None and target == leave_out.resolve()
+        is_loop = folder.is_symlink() and any(target == up.resolve() for up in folder.parents)
+        return not (left_out or is_loop or folder.name.startswith("."))
 
     for path in paths:
         if not path.is_dir():
             found.append(path)
             continue
-        for folder, subfolders, names in os.walk(path, onerror=unreadable):
+        for folder, subfolders, names in os.walk(path, onerror=unreadable, followlinks=True):
             subfolders[:] = sorted(name for name in subfolders if searched(Path(folder, name)))
             for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
                 known = is_picture_suffix(file.suffix) or file.suffix.lower() in (".npy", ".npz")
