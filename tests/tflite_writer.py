@@ -10,6 +10,8 @@ The files are packed by LiteRT's own schema classes, so they also check the load
 the schema. `writer.model` and `writer.graph` may be edited freely before `finish`.
 """
 
+from contextlib import contextmanager
+
 import flatbuffers
 import numpy as np
 import pytest
@@ -77,6 +79,14 @@ class Writer:
         self.graph.operators.append(operator)
         return operator
 
+    @contextmanager
+    def subgraph(self):
+        """Write to a new subgraph for a while. Gives its index."""
+        main, self.graph = self.graph, Writer().graph
+        self.model.subgraphs.append(self.graph)
+        yield len(self.model.subgraphs) - 1
+        self.graph = main
+
     def signature(self, key, inputs, outputs, subgraph=0):
         """`inputs` and `outputs` map names to tensors."""
         maps = ([schema.TensorMapT(*item) for item in edge.items()] for edge in (inputs, outputs))
@@ -118,6 +128,13 @@ def invoke(interpreter, arrays):
 def run_litert(data, arrays):
     """The outputs of LiteRT's reference kernels."""
     return invoke(reference_interpreter(data), arrays)
+
+
+def run_litert_default(data, arrays):
+    """The outputs of LiteRT's usual kernels, which know a few more operators."""
+    interpreter = litert.Interpreter(model_content=data)
+    interpreter.allocate_tensors()
+    return invoke(interpreter, arrays)
 
 
 def run_micro(data, *calls, outputs=1):

@@ -95,6 +95,8 @@ def _detection_postprocess(layer: Layer) -> list[Tensor]:
         options["nms_iou_threshold"],
         first_class=scores.shape[2] - options["num_classes"],
     )
+    if layer.micro and op.classes_per_box > 1:
+        layer.no_rule("more than one class for each box")
     ranks = take_slices(graph, scores, [slice(None), slice(None), slice(op.first_class, None)])
     if op.per_class is None:
         ranks = graph.add(Reduce("max", (2,), keepdims=True), ranks)

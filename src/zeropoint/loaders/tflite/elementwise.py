@@ -110,7 +110,10 @@ def _cast(layer: Layer) -> Tensor:
 
 @converter(*_BINARY)
 def _binary(layer: Layer) -> Tensor:
-    a, b = (layer.operand(i, integers=True) for i in range(2))
+    a, b = layer.operand(integers=True), layer.input(1)
+    # The slopes of 16-bit codes are bytes.
+    if not (layer.operator.name == "PRELU" and a.quant and is_codes(b.spec)):
+        b = layer.operand(1, integers=True)
     return activate(layer, compute(layer, Binary(_BINARY[layer.operator.name]), a, b))
 
 

@@ -57,7 +57,7 @@ class FileTensor:
     def spec(self) -> Spec:
         """Only 8- and 16-bit codes keep their quantization: a bias has its layer's scale."""
         scales, axis = self.scales, self.axis
-        if self.dtype not in CODE_TYPES or not scales.any():
+        if self.dtype not in CODE_TYPES or not scales.view(np.uint32).any():
             return Spec(self.shape, self.dtype)
         if len(scales) > 1:
             # Converters give a channel of zeros the scale 0, and 1-D tensors any axis.

@@ -301,7 +301,12 @@ def _batch_and_space(layer: Layer) -> Tensor:
         layer.invalid(f"block {block} does not fit shape {x.shape}")
     to_batch = layer.operator.name == "SPACE_TO_BATCH_ND"
     build = movement.space_to_batch if to_batch else movement.batch_to_space
-    return build(layer.graph, layer.relabel(x, layer.out), block, _pairs(layer, 2, len(block)))
+    x, edges = layer.relabel(x, layer.out), _pairs(layer, 2, len(block))
+    if not layer.micro:
+        return build(layer.graph, x, block, edges)
+    # Micro pads with the code 0, whatever that means.
+    codes = layer.graph.add(Cast(), x, dtype=x.dtype)
+    return layer.add(Cast(), build(layer.graph, codes, block, edges))
 
 
 @converter("GATHER", note=_INDICES)
@@ -319,6 +324,8 @@ def _embedding_lookup(layer: Layer) -> Tensor:
         return move(graph, Gather(0), table, indices)
     if table.quant.axis != 0:
         return layer.real(move(graph, Gather(0), table, indices))
+    if layer.micro:
+        layer.no_rule("a table with a scale for each row")
     # Each row has its own scale, which must be looked up with it.
     codes, scales, zero_points = (
         graph.add(Cast(), graph.add(Gather(0), rows, indices), dtype=np.float32)

@@ -93,6 +93,9 @@ def _local_response(layer: Layer) -> Tensor:
     graph, options, x = layer.graph, layer.options, layer.image(layer.operand())
     if x.quant is not None:
         layer.unsupported(f"it is not defined on {describe(x.spec)}")
+    if layer.arithmetic != "default":
+        # LiteRT's reference kernel, unlike its others, leaves out the last neighbour.
+        layer.no_rule()
     radius = min(options["radius"], x.shape[3])
     window, padding = (1, 2 * radius + 1), ((0, 0), (radius, radius))
     pool = Pool("avg", count_include_pad=True, window=window, stride=(1, 1), padding=padding)
@@ -122,9 +125,12 @@ def _resize(layer: Layer) -> Tensor:
     if corners and centres:
         layer.unsupported("align_corners and half_pixel_centers are both set")
     coordinates = "align_corners" if corners else "half_pixel" if centres else "asymmetric"
-    return compute(
-        layer, Resize((height, width), "bilinear" if bilinear else "nearest", coordinates), x
-    )
+    op = Resize((height, width), "bilinear" if bilinear else "nearest", coordinates)
+    if not bilinear and layer.arithmetic != "default" and x.quant is None:
+        # The peers pick other pixels than exact positions do, whatever the type.
+        op.infer(x.spec)
+        return spatial.resize(layer, op, x)
+    return compute(layer, op, x)
 
 
 @converter("SOFTMAX", "LOG_SOFTMAX")

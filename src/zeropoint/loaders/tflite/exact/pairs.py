@@ -38,7 +38,7 @@ def binary(layer: Layer, op: Binary, a: Tensor, b: Tensor) -> Tensor:
     wide = out.dtype.itemsize == 2
     if function in ("minimum", "maximum"):
         return layer.add(op, layer.relabel(a, out), layer.relabel(b, out))
-    if wide and any(spec.zero_point for spec in (a.spec, b.spec, out)):
+    if wide and any(x.zero_point for x in (a.spec, b.spec, out) if x.dtype == out.dtype):
         layer.no_rule("16-bit codes with a zero point")
     sa, sb, sy = a.spec.scale, b.spec.scale, out.scale
     if function in ("add", "subtract", "squared_difference"):
@@ -55,7 +55,7 @@ def binary(layer: Layer, op: Binary, a: Tensor, b: Tensor) -> Tensor:
         return layer.add(FixedPoint(function, parameters), a, b)
     if function == "multiply":
         return layer.add(FixedPoint(function, multipliers(sa * sb / sy)), a, b)
-    if function == "prelu":
+    if function == "prelu" and b.dtype.itemsize == 1:
         return layer.add(FixedPoint(function, multipliers(sa / sy, sa * sb / sy)), a, b)
     if function == "divide" and not wide:
         return _divide(layer, a, b)
@@ -70,8 +70,13 @@ def _divide(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     x, size = np.where(y < 0, -x, x), np.maximum(np.abs(y), 1)
     headroom = 31 - np.frexp(np.where(x < 0, ~x, x))[1]
     quotient = m.times(x << headroom, FORMULAS["reciprocal"](m, size))
-    mantissa, exponent = split(np.float32(a.spec.scale) / (np.float32(b.spec.scale) * layer.out.scale))
-    steps = m.scale(quotient, mantissa, np.minimum(exponent + 1 - m.bit_length(size) - headroom, 0))
+    mantissa, exponent = split(a.spec.scale / (b.spec.scale * layer.out.scale))
+    scaled = m.times(quotient, mantissa)
+    shift = np.clip(m.bit_length(size) + headroom - exponent - 1, 0, 62)
+    steps = m.shift_away(scaled, shift)
+    if layer.micro:
+        # Micro shifts tiny quotients by 32 bits and more, which C leaves open. This is x86's way.
+        steps = np.where(shift < 32, steps, (scaled >> shift % 32) + (scaled >= 0))
     table = saturate(np.where(y == 0, x * 256, steps), layer.out.with_shape(steps.shape))
 
     high, low = (

@@ -54,17 +54,17 @@ def table_tanh(x: Array) -> Array:
 
 
 def interpolated(
-    function: Callable[[Array], Array], ends: tuple[float, float], steps_per_unit: float, x: Array
+    function: Callable[[Array], Array], ends: Array, steps_per_unit: float, x: Array
 ) -> Array:
-    """A function at int16 codes that span `ends`, from 513 samples taken in float32.
+    """A function at int16 codes that span `ends`, from 513 samples taken in their type.
 
     Each sample takes on half of the error at the middle of its interval.
     """
-    first, last = (np.float32(end) for end in ends)
+    first, last = ends
     step = (last - first) / 512
-    points = first + np.arange(513, dtype=np.float32) * step
+    points = first + np.arange(513, dtype=ends.dtype) * step
     samples, middles = (
-        function(p) * np.float32(steps_per_unit) for p in (points, points + step / 2)
+        function(p) * ends.dtype.type(steps_per_unit) for p in (points, points + step / 2)
     )
     error = round_away((samples[1:] + round_away(samples[:-1])) / 2) - round_away(middles[:-1])
     table = round_away(samples) - np.append(round_away(error / 2), 0)

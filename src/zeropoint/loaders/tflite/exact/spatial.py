@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from zeropoint.ir import Tensor, constant
 from zeropoint.ops import portable
@@ -22,7 +23,6 @@ from zeropoint.quant.rescaling import round_away, round_twice, shorten
 from ..layer import Layer
 from .pairs import multipliers
 from .sigmoids import interpolated
-from .tables import in_float32
 
 #: A multiplier this much too large turns every tie of an average away from zero, even after
 #: float32's roundings, and moves no other average of this many bytes past a tie.
@@ -149,9 +149,12 @@ def softmax(layer: Layer, op: Softmax, x: Tensor) -> Tensor:
     if x.dtype.itemsize == 2:
         if op.log:
             layer.no_rule()
-        terms = by_distance(_wide_terms(x.spec.scale * op.beta))
+        real = np.float32 if layer.micro else np.float64
+        terms = by_distance(_wide_terms(x.spec.scale * op.beta, real))
         total = total_of(terms)
-        inverses = interpolated(lambda t: 1 / (1 + t), (0, 1), 32768, _every_int16())
+        inverses = interpolated(
+            lambda t: 1 / (1 + t), np.array([0, 1], real), 32768, _every_int16()
+        )
         inverse = graph.add(
             Lookup(inverses.astype(np.int16).tobytes()),
             graph.add(FixedPoint("leading_bits"), total, dtype=np.int16),
@@ -183,8 +186,9 @@ def _exponents(scale: float) -> Array:
     return np.where(distances <= 31 * 2.0 ** (26 - exponent), scaled, floor)
 
 
-def _wide_terms(scale: float) -> Array:
+def _wide_terms(scale: float, real: DTypeLike) -> Array:
     """exp(−scale · distance) with 15 fraction bits, from a table of the range −10 to 0."""
     positions = round_twice(-np.arange(65536), *multipliers(scale / (10 / 65535)))
     codes = np.clip(positions + 32767, -32768, 32767)
-    return interpolated(in_float32(portable.exp), (-10, 0), 32768, codes)
+    ends = np.array([-10, 0], real)
+    return interpolated(lambda t: portable.exp(np.float64(t)).astype(real), ends, 32768, codes)

@@ -76,14 +76,14 @@ def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
         # LiteRT negates the codes themselves.
         return (-(v + x.zero_point)).astype(x.dtype).astype(np.int64) - int(out.zero_point)
     if function == "sqrt" and not layer.micro:
-        return round_away(np.sqrt(v.astype(_F32) * _F32(x.scale)) / _F32(out.scale))
+        return np.trunc(np.sqrt(v.astype(_F32) * _F32(x.scale)) / _F32(out.scale))
     if function == "leaky_relu":
         return np.where(v < 0, _scaled(v, ratio * op.parameters[0]), _scaled(v, ratio))
     if function == "hard_swish" and not wide:
         return _hard_swish(v, x, out)
-    if function == "rsqrt" and (not wide or layer.micro):
+    if function == "rsqrt" and not wide:
         root = ARRAYS.scale(1, inverse_root(ARRAYS, v), inverse_root_exponent(ARRAYS, v) + 20)
-        mantissa, exponent = split(1 / (np.sqrt(_F32(x.scale)) * _F32(out.scale)))
+        mantissa, exponent = split(1 / float(np.sqrt(_F32(x.scale)) * _F32(out.scale)))
         return np.where(v > 0, ARRAYS.scale(root, mantissa, exponent - 20), 2**16 * (v == 0))
     if function in ("sigmoid", "tanh") and wide:
         return _wide_sigmoid(function, v, x)
@@ -91,10 +91,9 @@ def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
         return _micro_sigmoid(function, v, x, out)
     if function in _SAMPLED and not wide and (not layer.micro or function == "elu"):
         real = _SAMPLED[function](v.astype(_F32) * _F32(x.scale))
-        if function == "elu":
-            return round_away(real / _F32(out.scale))
         return round_away(np.clip(real * (1 / _F32(out.scale)), -(2**20), 2**20))
-    if function in _SAMPLED and wide and not (layer.micro or x.zero_point or out.zero_point):
+    # At 16 bits the last bit of a C library's tanh or erf would show, and that varies.
+    if function in ("exp", "log", "rsqrt") and not (layer.micro or x.zero_point or out.zero_point):
         return _wide_table(function, v, x, out)
     return layer.no_rule()
 
@@ -108,16 +107,15 @@ def _wide_table(function: str, v: Array, x: Spec, out: Spec) -> Array:
         y = _SAMPLED[function](t)
         return np.where(np.isinf(y) & (t <= 0), np.where(y < 0, lowest, highest), y)
 
-    first, last = ends * _F32(x.scale)
-    return sigmoids.interpolated(sample, (first, last), 65536 / (highest - lowest), v)
+    return sigmoids.interpolated(sample, ends * _F32(x.scale), 65536 / (highest - lowest), v)
 
 
-def in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+def _in_float32(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """A function as an exact C library gives it: the nearest float32."""
     return lambda x: function(x.astype(np.float64)).astype(_F32)
 
 
-_exp, _tanh = in_float32(portable.exp), in_float32(Unary("tanh"))
+_exp, _tanh = _in_float32(portable.exp), _in_float32(Unary("tanh"))
 
 
 def _gelu_tanh(x: Array) -> Array:
@@ -130,10 +128,10 @@ _SAMPLED: dict[str, Callable[[Array], Array]] = {
     "sigmoid": lambda x: 1 / (1 + _exp(-x)),
     "tanh": _tanh,
     "exp": _exp,
-    "log": lambda x: np.where(x > 0, in_float32(portable.log)(x), -np.inf),
+    "log": lambda x: np.where(x > 0, _in_float32(portable.log)(x), -np.inf),
     "rsqrt": lambda x: np.where(x > 0, 1 / np.sqrt(x), np.inf),
-    "elu": lambda x: np.where(x < 0, in_float32(portable.NUMPY.expm1)(x), x),
-    "gelu": lambda x: 0.5 * x * in_float32(lambda t: 1 + portable.erf(t))(x * _F32(0.5**0.5)),
+    "elu": lambda x: np.where(x < 0, _in_float32(portable.NUMPY.expm1)(x), x),
+    "gelu": lambda x: 0.5 * x * _in_float32(lambda t: 1 + portable.erf(t))(x * _F32(0.5**0.5)),
     "gelu_tanh": _gelu_tanh,
 }
 
@@ -182,6 +180,10 @@ def ranks(layer: Layer, x: Tensor) -> Tensor:
         return x
     if x.spec.per_channel:
         layer.no_rule("per-channel codes")
+    if x.dtype.itemsize == 2:
+        if layer.micro or layer.input(0).quant != layer.input(1).quant:
+            layer.no_rule("these 16-bit codes")
+        return layer.real(x)
     v = every_code(x.dtype).astype(np.int64) - x.spec.zero_point
     table = _scaled(v << 8, x.spec.scale).astype(np.int32)
     return layer.graph.add(Lookup(table.tobytes(), ("dequantize",)), x, dtype=np.int32)
