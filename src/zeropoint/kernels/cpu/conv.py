@@ -117,12 +117,13 @@ def _input(
 
 
 def _suits_tiles(site: Site[Conv]) -> bool:
-    """A tile multiplies 16 pixels however few there are."""
+    """A tile multiplies 16 pixels however few there are, and takes as long for any depth."""
     pixels = site.output.spec.size // site.output.shape[3]
     return (
         site.target.tiles
         and has_constant_filters(site)
         and (pixels > 2 or not site.specialised)
+        and math.prod(site.inputs[1].shape[1:]) > 8
         and choose_dot(site) == site.target.dot
     )
 
