@@ -22,7 +22,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Names come from files, and not every terminal's encoding holds them all.
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     # Pillow warns of flaws that it reads past, such as damaged EXIF data, without naming the file.
     warnings.filterwarnings("ignore", module="PIL")
     # A command does not wait for the others to be imported.

@@ -51,22 +51,22 @@ class Destination(contextlib.ExitStack):
             for drawing in taken.intersection(self._drawing(folder, paths) for paths in samples):
                 protect(drawing, [drawing])
         self.takes_records, self.takes_arrays = self._kind in _RECORDS, self._kind in _ARRAYS
-        self.draws = folder is not None or self._kind in _PICTURES
+        self.drawings = frozenset(_PICTURES) & {self._kind, None if folder is None else ".png"}
         self._lines: IO[str] | None = None
         self._archive: zipfile.ZipFile | None = None
 
     def add(self, paths: Sequence[Path], record: Record, prediction: Prediction) -> None:
-        if self._folder is not None and prediction.picture is not None:
+        if self._folder is not None and prediction.drawings:
             with writing(path := self._drawing(self._folder, paths)):
-                prediction.picture.save(path, compress_level=1)
+                path.write_bytes(prediction.drawings[".png"])
         if self._output is None:
             return
         with writing(self._output):
             if self.takes_records:
                 self._lines = self._lines or self.enter_context(self._output.open("w"))
                 print(to_json(record, indent=None), file=self._lines, flush=True)
-            elif self._kind in _PICTURES and prediction.picture is not None:
-                prediction.picture.save(self._output)
+            elif self._kind in prediction.drawings:
+                self._output.write_bytes(prediction.drawings[self._kind])
             elif prediction.outputs is not None:
                 self._add_arrays(self._output, printable(self._name(paths)), prediction.outputs)
 

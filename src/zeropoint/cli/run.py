@@ -96,7 +96,7 @@ def run(
         options.parse_size(size),
         draft,
         keep_outputs=destination.takes_arrays,
-        draw=destination.draws,
+        drawings=destination.drawings,
         rehearse=alone and device != "reference",
     )
     if scheduler is None:
@@ -119,7 +119,7 @@ def run(
                 _mention_unused(predictor, record)
             destination.add(paths, record, prediction)
             if prints and as_lines:
-                print(to_json(record, indent=None), flush=True)
+                print(to_json(record, indent=None))
             elif prints and "error" not in record:
                 _show(record)
             advance()

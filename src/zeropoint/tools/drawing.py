@@ -1,6 +1,7 @@
 """Results drawn over the picture that they came from."""
 
 import colorsys
+import io
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -43,6 +44,12 @@ def draw(picture: Image.Image | None, findings: Record, regions: Array | None) -
     return canvas
 
 
+def encoded(picture: Image.Image, suffix: str) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, Image.registered_extensions()[suffix], compress_level=1, quality=90)
+    return file.getvalue()
+
+
 def _colour(index: int) -> Colour:
     """Steps of the golden ratio round the colour wheel keep any few classes far apart."""
     red, green, blue = (round(255 * c) for c in colorsys.hsv_to_rgb(index * 0.618034 % 1, 0.7, 1))
@@ -51,8 +58,8 @@ def _colour(index: int) -> Colour:
 
 def _tinted(picture: Image.Image, regions: Array) -> Image.Image:
     """Class 0 is the background, and stays as it is."""
-    classes, positions = np.unique(regions, return_inverse=True)
-    palette = np.array([(*_colour(i), 140 if i else 0) for i in classes.tolist()], np.uint8)
-    tint = Image.fromarray(palette[positions.reshape(regions.shape)])
-    tint = tint.resize(picture.size, Image.Resampling.NEAREST)
-    return Image.alpha_composite(picture.convert("RGBA"), tint).convert("RGB")
+    colours = [(*_colour(i), 140 if i else 0) for i in range(regions.max() + 1)]
+    tint = Image.fromarray(np.array(colours, np.uint8).take(regions, axis=0))
+    tint, canvas = tint.resize(picture.size, Image.Resampling.NEAREST), picture.copy()
+    canvas.paste(tint, mask=tint)
+    return canvas

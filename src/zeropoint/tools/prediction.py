@@ -3,16 +3,14 @@
 import collections
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
-
-from PIL import Image
 
 from zeropoint.api.model import Model
 from zeropoint.errors import Error
 from zeropoint.quant import Array, Spec, dequantize
 
-from .drawing import draw
+from .drawing import draw, encoded
 from .misfit import MisfitError
 from .pictures import Normalization
 from .results import Reader, Record, summarise
@@ -26,7 +24,8 @@ class Prediction:
     #: What goes into JSON; after a failure, only "error".
     record: Record
     outputs: dict[str, Array] | None = None
-    picture: Image.Image | None = None
+    #: The result drawn over its picture, as the content of a file with each suffix.
+    drawings: dict[str, bytes] = field(default_factory=dict)
     #: Whether the error lies in the options, so that other pictures would meet it too.
     misfit: bool = False
 
@@ -38,7 +37,8 @@ class Predictor:
     size: tuple[int, int] | None
     draft: bool
     keep_outputs: bool
-    draw: bool
+    #: The suffixes of the picture files to make.
+    drawings: frozenset[str]
     #: Whether to time a second run, since the first also starts threads and maps memory.
     rehearse: bool
 
@@ -66,11 +66,13 @@ class Predictor:
         names = [info.name for info in model.outputs]
         record = {"preprocessing": sample.preprocessing, "seconds": round(seconds, 7), **findings}
         record["outputs"] = list(map(summarise, names, raw, real))
-        return Prediction(
-            record,
-            dict(zip(names, raw, strict=True)) if self.keep_outputs else None,
-            draw(sample.picture, findings, regions) if self.draw else None,
-        )
+        prediction = Prediction(record)
+        if self.keep_outputs:
+            prediction.outputs = dict(zip(names, raw, strict=True))
+        if self.drawings:
+            picture = draw(sample.picture, findings, regions)
+            prediction.drawings = {suffix: encoded(picture, suffix) for suffix in self.drawings}
+        return prediction
 
 
 def in_order(

@@ -83,7 +83,7 @@ class Reader:
         depth = planes.shape[2]
         if min(planes.shape[:2]) * _MAX_STRIDE < side:
             return None
-        if depth == 1 and planes.dtype.kind in "iu" and planes.min() >= 0:
+        if depth == 1 and planes.dtype.kind in "iu" and 0 <= planes.min() <= planes.max() < 2**16:
             regions, names = planes[..., 0], self._names(None)
         elif depth == 1 and planes.min() >= 0 and planes.max() <= 1:
             regions, names = (planes[..., 0] > 0.5).astype(np.uint8), self._mask_names()
@@ -91,9 +91,9 @@ class Reader:
             regions, names = planes.argmax(axis=2), self._names(depth)
         else:
             return None
-        classes, counts = np.unique(regions, return_counts=True)
-        shares = sorted(zip(counts / regions.size, classes.tolist(), strict=True), reverse=True)
-        found = [{"class": i, "label": names.get(i), "share": number(share)} for share, i in shares]
+        shares = np.bincount(regions.ravel().astype(np.intp, copy=False)) / regions.size
+        present = np.argsort(-shares, kind="stable")[: np.count_nonzero(shares)].tolist()
+        found = [{"class": i, "label": names.get(i), "share": number(shares[i])} for i in present]
         return {"regions": found}, regions
 
     def _mask_names(self) -> dict[int, str]:

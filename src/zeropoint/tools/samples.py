@@ -116,7 +116,7 @@ def make_sample(
         if sample.picture is None:
             sample.picture, sample.preprocessing = picture, str(entry)
             sample.side = min(entry.resized(picture))
-    sample.arrays = feeds.accept(model.inputs, sample.arrays)
+    sample.arrays = list(feeds.accept(model.inputs, tuple(sample.arrays)))
     return sample
 
 
