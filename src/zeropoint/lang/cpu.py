@@ -82,6 +82,12 @@ class CpuBuilder(Builder):
         With `each_time`, nothing that depends on it moves out of a loop.
         """
 
+    def settle(self, value: Value) -> None:
+        """Have a value of whole registers computed by here.
+
+        LLVM would move the work into a later branch that alone uses it, and spill the operands.
+        """
+
     @abstractmethod
     def local(self, count: int, dtype: DType) -> Pointer:
         """A small array on the stack."""

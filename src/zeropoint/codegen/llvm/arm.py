@@ -14,6 +14,8 @@ from .vector import VectorBuilder
 class NeonBuilder(VectorBuilder):
     """NEON, with the dot product instructions where the target has them."""
 
+    vector_constraint = "w"
+
     def pause(self) -> None:
         # `yield` does nothing on most cores, while a barrier waits some tens of cycles.
         self.invoke("llvm.aarch64.isb", VOID, self.constant(15, i32).handle)

@@ -3,20 +3,25 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from llvmlite import ir
 
 from zeropoint.lang import Pointer, Value, i16, i32, u8
 from zeropoint.lang.types import DType
 from zeropoint.target import Target
 
+from .core import VOID
 from .generic import GenericBuilder
 
 T = TypeVar("T")
 
 
 class VectorBuilder(GenericBuilder):
+    #: The letter by which inline assembly asks for a vector register.
+    vector_constraint: ClassVar[str]
+
     def __init__(self, function: Any, target: Target) -> None:
         super().__init__(function, target)
         self._prologue = self.ir.block
@@ -42,6 +47,12 @@ class VectorBuilder(GenericBuilder):
     def shuffle(self, value: Value, lanes: Sequence[int]) -> Value:
         with self._early(value):
             return super().shuffle(value, lanes)
+
+    def settle(self, value: Value) -> None:
+        # An empty instruction that reads the registers.
+        handles = [register.handle for register in value.split(self.lanes(value.dtype))]
+        signature = ir.FunctionType(VOID, [handle.type for handle in handles])
+        self.ir.asm(signature, "", ",".join(self.vector_constraint * len(handles)), handles, True)
 
     def once(self, table: Pointer, prepare: Callable[[], T]) -> T:
         """A table's registers: made ahead of all loops, if it is one of the kernel's constants.

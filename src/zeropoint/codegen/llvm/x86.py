@@ -40,6 +40,8 @@ _PACKS = {i16: "packssdw", u16: "packusdw", i8: "packsswb", u8: "packuswb"}
 class Sse2Builder(VectorBuilder):
     """What every 64-bit x86 CPU has."""
 
+    vector_constraint = "v"
+
     def attributes(self) -> dict[str, str]:
         bits = str(8 * self.target.vector_bytes)
         return super().attributes() | {"min-legal-vector-width": bits, "prefer-vector-width": bits}

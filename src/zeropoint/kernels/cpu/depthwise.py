@@ -41,6 +41,9 @@ from .launch import Launch
 _MAX_TAPS = 128
 #: How many steps ahead inputs are requested.
 _AHEAD = 4
+#: A step may need this many registers even where there are fewer: a carried column that spills
+#: still costs less than interleaving it again.
+_LEAST_ROOM = 22
 #: For each bundle of rows, its interleaved registers.
 Column = list[list[Value]]
 
@@ -129,6 +132,7 @@ class Tiling:
         crowded = self.registers + 2 * depth > registers and (self.pixels == 1 or self.chunks < 4)
         finishing = self.height * self.width * ((3 + crowded) * depth + 1)
         step = (len(self.columns) - len(self.carried)) * column + products + finishing + 12
+        step += max(self.registers - registers, 0)
         row = ceil_div(width, self.pixels * self.width) * step + len(self.carried) * column + 30
         return ceil_div(rows, self.height) * self.chunks * row / 2
 
@@ -302,6 +306,8 @@ class Depthwise(CpuKernel):
                     ):
                         at = tap * size + (term * t.dot.depth + n) * t.lanes
                         total.set(k.dot(total.get(), codes, weights.load(at, t.lanes)))
+                for i in range(t.height):
+                    k.settle(k.concat([total.get() for total in totals[i][j]]))
 
     def _finish(
         self, k: CpuBuilder, sums: Value, factors: list[Value], row: Value, x: Value, element: Value
@@ -353,7 +359,8 @@ def _choose_tiling(site: Site[Conv], dot: Dot) -> Tiling:
         if pixels == 1 or (pixels <= most and pixels * channels <= 16 * lanes)
     ]
     choices = [t for t in choices if t.worthwhile]
-    fitting = [t for t in choices if t.registers <= site.target.registers] or choices[:1]
+    room = max(site.target.registers, _LEAST_ROOM)
+    fitting = [t for t in choices if t.registers <= room] or choices[:1]
     rows, width = site.output.shape[1:3] if site.specialised else (28, 28)
     # Larger steps must earn their longer code.
     return min(
