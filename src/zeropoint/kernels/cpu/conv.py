@@ -47,7 +47,10 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
     filters = prepare_filters(site, dot)
     weights, remainders = filters.operand()
     mergeable = not remainders.any() and dot.total.kind != "f"
-    g, count, engine, cycles = product = choose_product(site, engines, mergeable=mergeable)
+    epilogue = Epilogue.of(site)
+    fused_cost = sum(stage.cost for stage, _ in epilogue.stages)
+    product = choose_product(site, engines, fused_cost, mergeable=mergeable)
+    g, count, engine, cycles = product
     panels = Panels(g.groups, g.y[3] // g.groups, engine.width)
     weight_bytes = panels.total * engine.panel_size * dot.weight.itemsize
     near = weight_bytes <= 2 * NEAR
@@ -58,7 +61,7 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         filters.factors.rescaler,
         tuple(map(site.constant, factors)),
         _remainders(site, g, panels.cut(remainders), band, dot) if remainders.any() else None,
-        Epilogue.of(site),
+        epilogue,
     )
     blocks = ceil_div(band, engine.height) * panels.total
     if near:

@@ -85,6 +85,7 @@ class DotEngine(Engine):
         if self.runs * self.steps * size > NEAR:
             step = max(step, size / _FAR_BYTES)
         block = self.runs * (self.steps * step + 1) + self._finishing + pieces + 4
+        block += g.fused_cost / _PRODUCTS * self._code_registers
         leftovers = self.is_ragged(g) * (2 * self._registers + 20)
         return panels * lines * (blocks * block + leftovers)
 
@@ -99,6 +100,10 @@ class DotEngine(Engine):
         """Four registers of sums make one of codes."""
         registers = self._registers
         return registers + 2 * ceil_div(registers, 4) + 1.5 * max(registers - _WINDOW, 0)
+
+    @property
+    def _code_registers(self) -> int:
+        return ceil_div(self._registers, 4)
 
     @property
     def _registers(self) -> int:
@@ -261,6 +266,10 @@ class SplitEngine(DotEngine):
         """Three instructions add up two registers."""
         merged = self._registers // self.shares
         return super()._finishing + 0.5 * (self._registers - merged)
+
+    @property
+    def _code_registers(self) -> int:
+        return ceil_div(self._registers, 4 * self.shares)
 
     def _starts(self, bias: Pointer) -> list[list[Value]]:
         zero = bias.k.value(0, i32, self.lanes)

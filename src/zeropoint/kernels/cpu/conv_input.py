@@ -40,6 +40,8 @@ class Geometry(NamedTuple):
     pointwise: bool = False
     #: How many of the true input's rows are stacked in each row of `x`.
     stacked: int = 1
+    #: The instructions that fused nodes take for each register of results.
+    fused_cost: int = 0
 
     @property
     def joined(self) -> bool:

@@ -102,7 +102,9 @@ def _quickest(g: Geometry, engines: list[Engine]) -> tuple[float, Engine]:
     return min(times), engines[times.index(min(times))]
 
 
-def choose_product(site: Site[Conv], engines: Engines, *, mergeable: bool = True) -> Product:
+def choose_product(
+    site: Site[Conv], engines: Engines, fused_cost: int = 0, *, mergeable: bool = True
+) -> Product:
     products = []
     for g, merged, own_cycles in _variants(site, mergeable):
         tuned, scale = g, float(g.y[0])
@@ -110,6 +112,8 @@ def choose_product(site: Site[Conv], engines: Engines, *, mergeable: bool = True
             size = (1, _TYPICAL_SIDE**2) if g.pointwise else (_TYPICAL_SIDE, _TYPICAL_SIDE)
             tuned = g._replace(x=(1, *size, g.x[3]), y=(1, *size, g.y[3]))
             scale = math.prod(g.y[:3]) / _TYPICAL_SIDE**2
-        cycles, engine = _quickest(tuned, list(engines(g.runs, g.run)))
+        cycles, engine = _quickest(
+            tuned._replace(fused_cost=fused_cost), list(engines(g.runs, g.run))
+        )
         products.append(Product(g, merged, engine, scale * (cycles + own_cycles)))
     return min(products, key=lambda product: product.cycles)

@@ -65,7 +65,9 @@ class TileEngine(Engine):
         pixels = (g.y[1] - 1) * Windows.windows_per_row(g, self.together) + g.y[2]
         products = self.runs * self.steps * (64 if self.height == self.width else 80) + 80
         vectors = self.height / self.together
-        finishing = 6 * vectors + (self.height if panels > 1 else vectors)
+        # Pieces of a cache line cost a store each, and a fused node may load them too.
+        pieces = self.height * (1 + (g.fused_cost > 8)) if panels > 1 else vectors
+        finishing = (6 + g.fused_cost / 2) * vectors + pieces
         return ceil_div(pixels, self.height) * panels * (products + finishing)
 
     def is_ragged(self, g: Geometry) -> bool:
