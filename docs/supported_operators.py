@@ -19,6 +19,8 @@ EXCLUDED_NODE_TESTS = {
     "logsoftmax*float64* logsoftmax_tied_maxima reduce_log_sum_exp_*example "
     "reduce_log_sum_exp_*random": "float64 in a reduction or softmax",
     "batchnorm_*training_mode training_dropout*": "Training",
+    "einsum_*": "float64. All but the diagonal pass in float32",
+    "scatternd_*": "`ScatterND` with a `reduction`",
     "mod_*float*": "`Mod` of floats at run time",
     "logsoftmax_small_log_probability_float32*": (
         "The logarithm of a probability within 1e-7 of 1 has that absolute error, and may be 0"

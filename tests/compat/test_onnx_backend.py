@@ -63,6 +63,15 @@ def test_node_tests_pass_unless_the_manual_excludes_them(kind, device):
                 check_case(case, device)
 
 
+def test_einsum_passes_in_float32():
+    for case in node_tests()["Einsum"]:
+        ((inputs, (expected,)),) = case.data_sets
+        if as_array(expected).dtype == np.float64 and "diagonal" not in case.name:
+            singles = [np.float32(array) for array in inputs]
+            (result,) = onnx_backend.run_node(case.model.graph.node[0], singles)
+            np.testing.assert_allclose(result, np.float32(expected), 1e-5, 1e-6, strict=True)
+
+
 def test_every_exclusion_names_a_test():
     names = [case.name for kind in LOWERINGS for case in node_tests()[kind]]
     assert [p for p in PATTERNS if not any(fnmatchcase(n, f"test_{p}") for n in names)] == []

@@ -168,6 +168,51 @@ def test_onnx_runtimes_own_operators(operator, rng):
     check(data, [random_array(rng, zp.Spec(SHAPE, np.uint8))])
 
 
+def integer_matrix(rng):
+    """Codes, with a scale for each column."""
+    return rng.integers(-128, 128, (5, 3), np.int8), [0.01, 0.02, 0.03]
+
+
+def to_float(w, rng, x):
+    (codes, scale, zero_point), (b, b_scale) = (
+        w.DynamicQuantizeLinear(x, outputs=3),
+        integer_matrix(rng),
+    )
+    return w.MatMulIntegerToFloat(codes, b, scale, b_scale, zero_point, None, floats(rng, 3))
+
+
+COMPOSED = {
+    "bias gelu": lambda w, r, x: w.BiasGelu(x, floats(r, 5)),
+    "fast gelu": lambda w, r, x: w.FastGelu(x, floats(r, 5)),
+    "quick gelu": lambda w, r, x: w.QuickGelu(x),
+    "skip layer norm": lambda w, r, x: w.SkipLayerNormalization(
+        w.Reshape(x, [2, 24, 5]), floats(r, 2, 24, 5), *floats(r, 3, 5)
+    ),
+    "fused matmul": lambda w, r, x: w.FusedMatMul(x, x, alpha=0.25, transA=1),
+    "integers to float": to_float,
+    "dynamic matmul": lambda w, r, x: w.DynamicQuantizeMatMul(x, *integer_matrix(r)),
+    "where": lambda w, r, x: w.QLinearWhere(
+        w.Less(x, 0.0), w.QuantizeLinear(x, *IN), *IN, np.uint8([3, 60, 90, 150, 201]), *IN, *OUT
+    ),
+    "attention by einsum": lambda w, r, x: w.Einsum(x, x, equation="bhqd,bhkd->bqkh"),
+    "einsum of three": lambda w, r, x: w.Einsum(
+        x, floats(r, 5, 3, 2), floats(r, 1, 4, 3), equation="...ab,bcd,...c"
+    ),
+    "einsum of one": lambda w, r, x: w.Einsum(x, equation="a...c->c..."),
+    "scatter": lambda w, r, x: w.ScatterND(x, [[[1, -1]], [[0, 2]]], floats(r, 2, 1, 6, 5)),
+    "gather elements": lambda w, r, x: w.GatherElements(x, r.integers(-4, 4, (1, 7, 6, 3)), axis=1),
+    "running sum": lambda w, r, x: w.CumSum(x, 2, exclusive=1, reverse=1),
+}
+
+
+@pytest.mark.parametrize("operator", COMPOSED)
+def test_operators_made_of_others(operator, rng):
+    w, x = Writer(), floats(rng, *SHAPE)
+    data = w.bytes(COMPOSED[operator](w, rng, w.input(SHAPE)))
+    (ours,), (theirs,) = zp.load(data).run(x), run_unoptimised(data, [x])
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5, strict=True)
+
+
 def test_dynamic_quantization(rng):
     w = Writer()
     codes, scale, zero_point = w.DynamicQuantizeLinear(w.input(SHAPE), outputs=3)

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 
 from zeropoint.ir import Graph, Node, Tensor
+from zeropoint.ops.elementwise import Cast, Clamp
 from zeropoint.ops.layout import layout_of
 from zeropoint.ops.movement import Concat, Reshape
+from zeropoint.quant import code_range
 
 
 @dataclass
@@ -39,7 +41,7 @@ def find_views(graph: Graph) -> Views:
     for node in graph.nodes:
         out = node.output
         layout = layout_of(node)
-        is_part = isinstance(node.op, Reshape) or (layout is not None and layout.contiguous)
+        is_part = _keeps_bytes(node) or (layout is not None and layout.contiguous)
         if is_part and out not in edges:
             start = 0 if layout is None else layout.offset * out.dtype.itemsize
             views.inside[out] = node.inputs[0], start
@@ -52,6 +54,14 @@ def find_views(graph: Graph) -> Views:
                 views.inside |= {x: (out, start) for x, start in zip(owners, starts, strict=False)}
                 views.free.add(node)
     return views
+
+
+def _keeps_bytes(node: Node) -> bool:
+    """Whether the node only gives its input another shape or another quantization."""
+    op, dtype = node.op, node.output.dtype
+    if isinstance(op, Clamp):
+        return (op.lowest, op.highest) == code_range(dtype)
+    return isinstance(op, Reshape) or (isinstance(op, Cast) and node.inputs[0].dtype == dtype)
 
 
 def _joins_whole(node: Node) -> bool:

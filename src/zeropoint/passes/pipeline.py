@@ -5,6 +5,7 @@ from zeropoint.quant import DType
 
 from .constants import fold_constants
 from .layouts import defer_movement
+from .ordering import order_for_fusion
 from .padding import fold_padding
 from .products import lower_products
 from .shuffles import merge_shuffles
@@ -27,6 +28,6 @@ def optimise(graph: Graph, preferred: DType | None, specialised: bool) -> Graph:
     graph = fold_padding(graph)
     if specialised:
         graph = merge_shuffles(graph)
-    graph = make_tables(graph, specialised)
+    graph = order_for_fusion(make_tables(graph, specialised))
     graph.verify()
     return graph

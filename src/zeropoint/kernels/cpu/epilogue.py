@@ -10,7 +10,7 @@ import numpy as np
 from zeropoint.arith.elementwise import Stage, has_stage, make_stage
 from zeropoint.ir import Node, Tensor
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Builder, Pointer, Size, Value
+from zeropoint.lang import Builder, Pointer, Size, Value, ceil_div, i32
 from zeropoint.ops.movement import Reshape
 
 #: No kernel hands the epilogue more consecutive elements at once.
@@ -63,21 +63,46 @@ class Periodic(Source):
         return self.elements.load(piece.offset % self.period, piece.lanes)
 
 
-def _source_kind(tensor: Tensor, result: Tensor) -> type[Source] | None:
+@dataclass(frozen=True)
+class Cyclic(Source):
+    """A run-time vector along the last axis. A piece takes one load for each round of it."""
+
+    elements: Pointer
+    period: int
+
+    def load(self, piece: Piece) -> Value:
+        k, start = self.elements.k, piece.offset % self.period
+        value = self.elements.load(start, piece.lanes, self.period - start)
+        for _ in range(ceil_div(piece.lanes - 1, self.period)):
+            start -= self.period
+            later = self.elements.load(start, piece.lanes, self.period - start, skip=-start)
+            value = k.select(
+                k.iota(piece.lanes) >= k.value(-start, k.index).cast(i32), later, value
+            )
+        return value
+
+
+def _source_kind(site: Site[Any], tensor: Tensor, result: Tensor) -> type[Source] | None:
     if tensor.spec.size == result.spec.size:
         return Aligned
     if tensor.spec.size == 1:
         return Single
     along_last_axis = tensor.spec.size == tensor.shape[-1] == result.shape[-1]
-    return Periodic if along_last_axis and tensor.data is not None else None
+    if along_last_axis and tensor.data is not None:
+        return Periodic
+    # Bytes and short vectors are quicker to expand in a step of their own.
+    worthwhile = site.specialised and tensor.dtype.itemsize == 4 and tensor.spec.size >= 64
+    return Cyclic if along_last_axis and worthwhile else None
 
 
 def _source(site: Site[Any], tensor: Tensor, result: Tensor) -> Source:
-    kind = _source_kind(tensor, result)
+    kind = _source_kind(site, tensor, result)
     if kind is Periodic:
         period = tensor.spec.size
         repeated = np.resize(tensor.values, period + MAX_LANES)
         return Periodic(site.constant(repeated), site.size(period))
+    if kind is Cyclic:
+        return Cyclic(site.read(tensor, 2 * MAX_LANES * tensor.dtype.itemsize), tensor.spec.size)
     return (Aligned if kind is Aligned else Single)(site.read(tensor))
 
 
@@ -86,7 +111,7 @@ def in_epilogue(site: Site[Any], node: Node) -> bool:
     return isinstance(node.op, Reshape) or (
         has_stage(node)
         and node.output.spec.size == site.result.spec.size
-        and all(_source_kind(tensor, node.output) for tensor in node.inputs)
+        and all(_source_kind(site, tensor, node.output) for tensor in node.inputs)
     )
 
 

@@ -1,6 +1,6 @@
 """The graph that ONNX nodes are lowered into."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NoReturn
 
 import numpy as np
@@ -29,6 +29,8 @@ class Builder(Graph):
     #: The nodes put off, and those that depend only on them and on constants, by their output.
     deferred: dict[Tensor, Node] = field(default_factory=dict)
     folded_bytes: int = 0
+    #: The results put off that were needed after all, as constants.
+    _values: dict[Tensor, Tensor] = field(default_factory=dict)
 
     def add(
         self,
@@ -46,15 +48,15 @@ class Builder(Graph):
         if self.defers and (dequantizes or any(tensor.data is None for tensor in inputs)):
             self.deferred[output] = self.nodes[-1]
             return output
-        return Tensor(output.spec, output.name, self._compute(self.nodes.pop()))
+        return self._compute(self.nodes.pop())
 
-    def _compute(self, node: Node) -> Array:
+    def _compute(self, node: Node) -> Tensor:
         if isinstance(node.op, Transpose):
             # A view will do: kernels repack weights anyway.
-            return node.inputs[0].values.transpose(node.op.axes)
+            return replace(node.output, data=node.inputs[0].values.transpose(node.op.axes))
         if not isinstance(node.op, Reshape):
             self.reserve(node.output.spec)
-        return evaluate(Graph([], [node.output], [node]), [])[0]
+        return replace(node.output, data=evaluate(Graph([], [node.output], [node]), [])[0])
 
     def reserve(self, spec: Spec) -> None:
         """Count a constant against the limits, before it is made."""
@@ -69,10 +71,15 @@ class Builder(Graph):
         """The contents of a tensor for which `is_constant` holds."""
         if x.data is not None:
             return x.data
-        needed = Graph([], [], list(self.deferred.values())).computing([x])
-        for node in needed.nodes:
-            self.reserve(node.output.spec)
-        return evaluate(needed, [])[0]
+        waiting = [x]
+        while waiting:
+            node = self.deferred[waiting[-1]]
+            if missing := [t for t in node.inputs if t.data is None and t not in self._values]:
+                waiting += missing
+            elif waiting.pop() not in self._values:
+                inputs = tuple(self._values.get(tensor, tensor) for tensor in node.inputs)
+                self._values[node.output] = self._compute(replace(node, inputs=inputs))
+        return self._values[x].values
 
     def unary(self, function: str, x: Tensor, *parameters: float) -> Tensor:
         require(x.dtype.kind == "f" or function in ON_INTEGERS, f"cannot take {x.dtype}")

@@ -4,7 +4,10 @@ from zeropoint.loaders.onnx.lowering import LOWERINGS
 
 from . import (  # noqa: F401
     constants,
+    einsum,
     elementwise,
+    fused,
+    indexing,
     logic,
     microsoft,
     movement,

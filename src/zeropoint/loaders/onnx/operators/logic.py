@@ -1,7 +1,9 @@
 """Comparisons and booleans."""
 
+import numpy as np
+
 from zeropoint.ir import Tensor, constant
-from zeropoint.loaders.onnx.builder import Builder
+from zeropoint.loaders.onnx.builder import Builder, require
 from zeropoint.loaders.onnx.lowering import lowers
 from zeropoint.ops.logic import Compare, Relation, Where
 
@@ -42,3 +44,18 @@ def or_(graph: Builder, a: Tensor, b: Tensor) -> Tensor:
 @lowers("Xor", role="light")
 def xor(graph: Builder, a: Tensor, b: Tensor) -> Tensor:
     return where(graph, a, not_(graph, b), b)
+
+
+@lowers("IsNaN", role="light")
+def is_nan(graph: Builder, x: Tensor) -> Tensor:
+    return not_(graph, graph.add(Compare("=="), x, x, dtype=bool))
+
+
+@lowers("IsInf", role="light")
+def is_inf(
+    graph: Builder, x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Tensor:
+    require(x.dtype.kind == "f", f"cannot take {x.dtype}")
+    ends = -np.inf if detect_negative else np.nan, np.inf if detect_positive else np.nan
+    equal = (graph.add(Compare("=="), x, constant(x.dtype.type(end)), dtype=bool) for end in ends)
+    return or_(graph, *equal)

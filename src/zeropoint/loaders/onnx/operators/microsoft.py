@@ -17,6 +17,7 @@ from zeropoint.ops.matmul import MatMul
 from zeropoint.ops.movement import Broadcast, concatenate, reshape, transpose
 
 from .elementwise import leaky_relu
+from .logic import where
 from .products import code_type, matrices
 from .quantization import dequantize_linear, labelled, quantization, quantize_linear
 from .reductions import reduction, softmax
@@ -133,6 +134,24 @@ def qlinear_concat(
     require(len(triples) % 3 == 0, "each input needs a scale and a zero point")
     parts = [dequantize_linear(graph, *triples[i : i + 3]) for i in range(0, len(triples), 3)]
     return quantize_linear(graph, concatenate(graph, parts, axis), y_scale, y_zero_point)
+
+
+@lowers("com.microsoft.QLinearWhere")
+def qlinear_where(
+    graph: Builder,
+    condition: Tensor,
+    a: Codes,
+    a_scale: Parameter,
+    a_zero_point: Parameter,
+    b: Codes,
+    b_scale: Parameter,
+    b_zero_point: Parameter,
+    y_scale: Parameter,
+    y_zero_point: Parameter,
+) -> Tensor:
+    left = dequantize_linear(graph, a, a_scale, a_zero_point)
+    right = dequantize_linear(graph, b, b_scale, b_zero_point)
+    return quantize_linear(graph, where(graph, condition, left, right), y_scale, y_zero_point)
 
 
 @lowers("com.microsoft.QGemm", note="a positive alpha; C has one value per column")

@@ -9,7 +9,7 @@ from zeropoint.ir import Tensor, constant
 from zeropoint.loaders.onnx.builder import Builder, distinct_axes, from_front, refuse, require
 from zeropoint.loaders.onnx.lowering import Codes, Ints, lowers
 from zeropoint.ops import movement
-from zeropoint.ops.movement import Broadcast, Gather, GatherND
+from zeropoint.ops.movement import Broadcast
 
 from .geometry import on_image
 
@@ -97,31 +97,6 @@ def slice_(
         longest = max(x.shape[axis], 1)
         slices[axis] = slice(max(start, -longest), end, min(max(step, -longest), longest))
     return movement.take_slices(graph, x, slices)
-
-
-def _check_indices(indices: Tensor, sizes: int | Ints) -> None:
-    """Constant indices must be valid. Those that a run computes are kept inside the tensor."""
-    if indices.data is not None:
-        outside = (indices.data >= sizes) | (indices.data < np.negative(sizes))
-        require(not outside.any(), f"the indices {indices.data[outside][:3]} lie outside {sizes}")
-
-
-_CLAMPED = "an index computed at run time that lies outside the axis takes its nearest end"
-
-
-@lowers("Gather", role="light", note=_CLAMPED)
-def gather(graph: Builder, x: Codes, indices: Tensor, *, axis: int = 0) -> Tensor:
-    axis = from_front(axis, len(x.shape))
-    _check_indices(indices, x.shape[axis])
-    return graph.add(Gather(axis), x, indices)
-
-
-@lowers("GatherND", role="light", note=_CLAMPED)
-def gather_nd(graph: Builder, x: Codes, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
-    require(batch_dims >= 0, f"batch_dims={batch_dims} must not be negative")
-    result = graph.add(GatherND(batch_dims), x, indices)
-    _check_indices(indices, x.shape[batch_dims:][: indices.shape[-1]])
-    return result
 
 
 @lowers("Expand", role="light")

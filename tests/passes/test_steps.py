@@ -1,0 +1,53 @@
+"""What the passes and views leave for kernels to do."""
+
+import numpy as np
+import pytest
+
+from tests.support import check_kernels, new_input, random_array
+from zeropoint.ir import Graph, constant
+from zeropoint.ops import movement
+from zeropoint.ops.elementwise import Binary, Cast, Unary
+from zeropoint.ops.matmul import MatMul
+from zeropoint.ops.reduce import Reduce
+from zeropoint.quant import Quantization, Spec
+
+
+def product(graph, rng, x, columns):
+    weights = constant(random_array(rng, Spec((x.shape[-1], columns), np.int8)), Quantization(1))
+    return graph.add(MatMul(), x, weights, dtype=np.float32)
+
+
+@pytest.mark.parametrize("columns", [64, 70, 300])
+def test_a_scale_that_is_computed_later_still_fuses(columns, target, rng):
+    graph = Graph()
+    y = product(graph, rng, new_input(graph, (9, 8), np.uint8, Quantization(1)), columns)
+    scales = graph.add(Unary("abs"), new_input(graph, (columns,), np.float32))
+    graph.outputs = [graph.add(Binary("multiply"), y, scales)]
+    steps = check_kernels(graph, target, rng)
+    assert [step.nodes[-1] for step in steps] == ["abs", "multiply"]
+    assert steps[1].nodes[0] == "conv2d"
+
+
+@pytest.mark.parametrize("columns", [65, 200])
+def test_a_vector_in_the_callers_memory_is_not_overread(columns, target, rng):
+    graph = Graph()
+    x, offsets = (new_input(graph, shape, np.int32) for shape in ((41, columns), (columns,)))
+    graph.outputs = [graph.add(Cast(), graph.add(Binary("add"), x, offsets), dtype=np.uint8)]
+    assert len(check_kernels(graph, target, rng)) == 1
+
+
+def test_another_quantization_of_the_same_codes_is_no_step(target, rng):
+    graph = Graph()
+    x = new_input(graph, (4, 8), np.uint8)
+    for scale in (1, 2):
+        labelled = graph.add(Cast(), x, quant=Quantization(scale))
+        graph.outputs.append(product(graph, rng, labelled, 5))
+    assert [step.nodes[0] for step in check_kernels(graph, target, rng)] == ["conv2d"] * 2
+
+
+def test_heads_are_merged_by_one_copy(target, rng):
+    graph = Graph()
+    heads = new_input(graph, (1, 3, 10, 8), np.float32)
+    merged = movement.reshape(graph, movement.transpose(graph, heads, (0, 2, 1, 3)), (1, 10, 24))
+    graph.outputs = [graph.add(Reduce("max", (0, 1, 2)), merged), merged]
+    assert [step.nodes for step in check_kernels(graph, target, rng)] == [("transpose",), ("max",)]
