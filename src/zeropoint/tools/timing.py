@@ -1,5 +1,6 @@
 """Time functions against each other fairly."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -67,11 +68,20 @@ def _turn(call: Callable[[], object], seconds: float) -> list[float]:
     return samples
 
 
-def _await_idle_threads(patience: float = 0.3, nap: float = 0.002) -> None:
+def _await_idle_threads(patience: float = 2.0) -> None:
     """A runtime's workers spin for a while after its last call, on cores that the next needs."""
-    end = time.perf_counter() + patience
+    nap, end = max(0.005, 3 * _cpu_clock_tick()), time.perf_counter() + patience
     while time.perf_counter() < end:
         used = time.process_time()
         time.sleep(nap)
         if time.process_time() - used < nap / 4:
             return
+
+
+@functools.cache
+def _cpu_clock_tick() -> float:
+    """Windows and some sandboxes count CPU time in steps of 10 ms or more."""
+    start = time.process_time()
+    while (now := time.process_time()) == start:
+        pass
+    return now - start
