@@ -22,7 +22,6 @@ from tests import small_models
 from tests.support import data_file, random_array
 from zeropoint.api.versions import Versions
 from zeropoint.runtime import cache
-from zeropoint.tools.memory import resident_bytes
 
 #: Large enough to be divided among threads.
 SHAPE = (1, 48, 48, 32)
@@ -208,14 +207,17 @@ def test_idle_workers_sleep(data, x):
 @linux_only
 def test_memory_stays_flat(tmp_path):
     (path := tmp_path / "net.tflite").write_bytes(small_models.convolutions(channels=64))
-    x = np.ones((1, 8, 8, 64), np.int8)
-
-    def after(cycles):
-        for _ in range(cycles):
-            model = zp.load(path, threads=2)
-            for _ in range(100):
-                model.run({"x": x}, dequantize=True)
-        return resident_bytes(), len(os.listdir("/proc/self/fd"))  # noqa: PTH208
-
-    (memory, files), (memory_later, files_later) = after(20), after(200)
-    assert memory_later - memory < 2**20 and files_later <= files
+    script = """
+import os, sys, numpy as np, zeropoint as zp
+from zeropoint.tools.memory import resident_bytes
+for cycles in (10, 10, 200):
+    for _ in range(cycles):
+        model = zp.load(sys.argv[1], threads=2)
+        for _ in range(100):
+            model.run({"x": np.ones((1, 8, 8, 64), np.int8)}, dequantize=True)
+    print(resident_bytes(), len(os.listdir("/proc/self/fd")))
+"""
+    # In a process of its own, where no other test's garbage comes and goes.
+    report = subprocess.check_output([sys.executable, "-c", script, path])
+    *_, memory, files, memory_later, files_later = map(int, report.split())
+    assert memory_later - memory < 2**20 and files_later == files
