@@ -4,6 +4,7 @@ import contextlib
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
@@ -91,6 +92,14 @@ def _decoding() -> Iterator[None]:
         raise InvalidValueError(f"cannot decode the picture: {error}") from error
 
 
+class Frame(NamedTuple):
+    """The form in which a model got a picture."""
+
+    height: int
+    width: int
+    channels_first: bool
+
+
 @dataclass(frozen=True)
 class PictureInput:
     """A model input that takes pictures, and how pixels become its values."""
@@ -147,14 +156,14 @@ class PictureInput:
         height, width = self.size
         return max(height, width) if height and width else None
 
-    def resized(self, picture: Image.Image) -> tuple[int, int]:
-        """The width and height that the picture will have."""
-        return self.size[1] or picture.width, self.size[0] or picture.height
+    def frame(self, picture: Image.Image) -> Frame:
+        height, width = self.size
+        return Frame(height or picture.height, width or picture.width, self.channels_first)
 
     def convert(self, picture: Image.Image) -> Array:
-        size = self.resized(picture)
-        picture = picture.resize(size).convert(_MODES[self.channels])
-        pixels = np.asarray(picture).reshape(size[1], size[0], self.channels)
+        height, width, _ = self.frame(picture)
+        picture = picture.resize((width, height)).convert(_MODES[self.channels])
+        pixels = np.asarray(picture).reshape(height, width, self.channels)
         values: Array
         if self.normalization is not None:
             mean = np.array(self.normalization.mean, np.float32)

@@ -62,7 +62,7 @@ class Predictor:
             dequantize(array, Spec(array.shape, array.dtype, info.quant)) if info.quant else array
             for info, array in zip(model.outputs, raw, strict=True)
         ]
-        findings, regions = self.reader.read(real, sample.side)
+        findings, regions = self.reader.read(real, sample.frame)
         names = [info.name for info in model.outputs]
         record = {"preprocessing": sample.preprocessing, "seconds": round(seconds, 7), **findings}
         record["outputs"] = list(map(summarise, names, raw, real))

@@ -9,6 +9,7 @@ import numpy as np
 from zeropoint.quant import Array
 
 from .labels import Labels
+from .pictures import Frame
 
 Record: TypeAlias = dict[str, Any]
 #: A segmentation map is at most this many times smaller than the picture that went in.
@@ -22,10 +23,10 @@ class Reader:
     #: The lowest score of a detection that is reported.
     threshold: float = 0.5
 
-    def read(self, outputs: Sequence[Array], side: int | None) -> tuple[Record, Array | None]:
+    def read(self, outputs: Sequence[Array], frame: Frame | None) -> tuple[Record, Array | None]:
         """The findings in real-valued outputs, and the class of each pixel if they have one.
 
-        `side` is the shorter side of the model's input, if that was a picture.
+        There is a `frame` if the input was a picture.
         """
         if (detections := self._detections(outputs)) is not None:
             return {"detections": detections}, None
@@ -35,9 +36,9 @@ class Reader:
         is_batch = output.ndim > 1 and len(output) > 1
         if output.squeeze().ndim == 1 and output.dtype.kind == "f" and not is_batch:
             scores = output.ravel()
-            if side or self.labels or _are_probabilities(scores):
+            if frame or self.labels or _are_probabilities(scores):
                 return {"classes": self._classes(scores)}, None
-        elif side and (found := self._regions(output, side)):
+        elif frame and (found := self._regions(output, frame)):
             return found
         return {}, None
 
@@ -73,16 +74,11 @@ class Reader:
             if i < count[0] and scores[0, i] >= self.threshold
         ]
 
-    def _regions(self, output: Array, side: int) -> tuple[Record, Array] | None:
+    def _regions(self, output: Array, frame: Frame) -> tuple[Record, Array] | None:
         """A map of class indices, of scores by class, or of one class's probability."""
-        if output.ndim not in (3, 4) or len(output) != 1 or output.size == 0:
+        if (planes := _as_map(output, frame)) is None:
             return None
-        planes = output[0, ..., None] if output.ndim == 3 else output[0]
-        if planes.shape[0] < planes.shape[2] == max(planes.shape[1:]) or planes.shape[0] == 1:
-            planes = planes.transpose(1, 2, 0)
         depth = planes.shape[2]
-        if min(planes.shape[:2]) * _MAX_STRIDE < side:
-            return None
         if depth == 1 and planes.dtype.kind in "iu" and 0 <= planes.min() <= planes.max() < 2**16:
             regions, names = planes[..., 0], self._names(None)
         elif depth == 1 and planes.min() >= 0 and planes.max() <= 1:
@@ -117,6 +113,21 @@ def number(value: Any) -> float | int | None:
     if isinstance(value, np.integer):
         return int(value)
     return float(f"{float(value):.7g}") if np.isfinite(value) else None
+
+
+def _as_map(output: Array, frame: Frame) -> Array | None:
+    """The output as [height, width, planes], if two of its axes have the picture's proportions."""
+    if output.ndim not in (3, 4) or len(output) != 1 or output.size == 0:
+        return None
+    layouts = [output[0, ..., None]]
+    if output.ndim == 4:
+        # Where either would do, the output is laid out as the input was.
+        layouts = [output[0], output[0].transpose(1, 2, 0)][:: -1 if frame.channels_first else 1]
+    for planes in layouts:
+        strides = frame.height / planes.shape[0], frame.width / planes.shape[1]
+        if max(strides) <= min(_MAX_STRIDE, 1.1 * min(strides)):
+            return planes
+    return None
 
 
 def _are_probabilities(scores: Array) -> bool:

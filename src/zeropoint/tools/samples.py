@@ -16,7 +16,7 @@ from zeropoint.loaders.source import TensorInfo
 from zeropoint.quant import Array
 
 from .misfit import MisfitError
-from .pictures import Normalization, PictureInput, decode, identify, is_picture_suffix
+from .pictures import Frame, Normalization, PictureInput, decode, identify, is_picture_suffix
 
 _NPY, _NPZ = b"\x93NUMPY", b"PK\x03\x04"
 
@@ -29,8 +29,7 @@ class Sample:
     #: The first picture among the files, and how it was turned into values.
     picture: Image.Image | None = None
     preprocessing: str | None = None
-    #: The shorter side of that picture as the model got it.
-    side: int | None = None
+    frame: Frame | None = None
 
 
 def find_files(paths: Sequence[Path], leave_out: Path | None) -> tuple[list[Path], list[Path]]:
@@ -115,7 +114,7 @@ def make_sample(
         sample.arrays.append(entry.convert(picture))
         if sample.picture is None:
             sample.picture, sample.preprocessing = picture, str(entry)
-            sample.side = min(entry.resized(picture))
+            sample.frame = entry.frame(picture)
     sample.arrays = list(feeds.accept(model.inputs, tuple(sample.arrays)))
     return sample
 
