@@ -1,4 +1,5 @@
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,15 @@ def test_json(zeropoint):
         {"class": 2, "label": "blue", "score": 30},
     ]
     assert record["outputs"][0]["values"] == [10, 200, 30]
+
+
+@pytest.mark.parametrize(("text", "label"), [("rot\ngrün\nblau\n", "grün"), ("a remark\n", None)])
+def test_labels_in_the_model_s_metadata(zeropoint, text, label):
+    with zipfile.ZipFile("colours.tflite", "a") as archive:
+        archive.writestr("labels.txt", text)
+    command = "run colours.tflite green.png --json"
+    assert zeropoint(command).json["classes"][0]["label"] == label
+    assert zeropoint(f"{command} --labels colours.txt").json["classes"][0]["label"] == "green"
 
 
 def test_mean_and_std(zeropoint):

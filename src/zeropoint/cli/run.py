@@ -40,7 +40,11 @@ def run(
         ),
     ],
     labels: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Class names, one a line or as JSON.")
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Class names, one a line or as JSON. By default, those in the model's metadata.",
+        ),
     ] = None,
     output: Annotated[
         Path | None,
@@ -82,16 +86,18 @@ def run(
     then 1.
     """
     normalization = options.parse_normalization(normalize, mean, std)
-    reader = Reader(None if labels is None else Labels.read(labels), top, threshold)
+    names = None if labels is None else Labels.read(labels)
     loaded = options.open_model(model, device, target, threads, arithmetic, signature)
     samples = _find_samples(inputs, len(loaded.inputs), draw)
     has_folder = any(path.is_dir() for path in inputs)
     alone, as_lines = len(samples) == 1 and not has_folder, json or has_folder
-    are_pictures = alone or all(is_picture_suffix(paths[0].suffix) for paths in samples)
+    are_pictures = all(is_picture_suffix(paths[0].suffix) for paths in samples)
+    if names is None and are_pictures and model.is_file():
+        names = Labels.of_model(model)
     destination = Destination(output, draw, samples, keep=[model, labels])
     prints = json or alone or not destination.takes_records
     predictor = Predictor(
-        reader,
+        Reader(names, top, threshold),
         normalization,
         options.parse_size(size),
         draft,
@@ -177,7 +183,8 @@ def _predict_on_cluster(
 
 
 def _mention_unused(predictor: Predictor, record: Record) -> None:
-    if predictor.reader.labels and not record.keys() & {"classes", "detections", "regions"}:
+    labels = predictor.reader.labels
+    if labels and not labels.embedded and not record.keys() & {"classes", "detections", "regions"}:
         warn("--labels is not used: the outputs are not one input's classes, boxes or regions")
     if (predictor.normalization or predictor.size) and not record["preprocessing"]:
         warn(f"{record['input']} goes in as it is: only pictures are resized and normalized")

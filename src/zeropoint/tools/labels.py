@@ -1,8 +1,10 @@
 """Class names, from label files as people have them."""
 
+import contextlib
 import itertools
 import json
 import re
+import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +24,8 @@ class Labels:
     file: str
     #: The names by class. Those of a plain list count from 0; a blank line holds a place.
     names: dict[int, str]
+    #: Whether they came with the model. Nobody asked for those, so they never cause an error.
+    embedded: bool = False
 
     @classmethod
     def read(cls, path: Path) -> "Labels":
@@ -38,6 +42,17 @@ class Labels:
         if not names:
             raise InvalidValueError(f"{path} holds no labels")
         return cls(path.name, names)
+
+    @classmethod
+    def of_model(cls, path: Path) -> "Labels | None":
+        """The one text file in the zip archive that a .tflite file with metadata ends with."""
+        with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+            (member,) = (info for info in archive.infolist() if info.filename.endswith(".txt"))
+            # The format stores its files as they are, so none can unpack to a great size.
+            if member.compress_type == zipfile.ZIP_STORED:
+                names = _from_lines(archive.read(member).decode("utf-8-sig"))
+                return cls(member.filename, names, embedded=True) if names else None
+        return None
 
     def fitted(self, classes: int) -> dict[int, str]:
         """The names for a model with this many classes. A list that is one off is all wrong."""
@@ -58,6 +73,8 @@ class Labels:
                 del listed[0]
             if len(listed) == classes:
                 return dict(enumerate(listed))
+        if self.embedded:
+            return {}
         held = f"labels up to index {highest}" if has_gaps else f"{len(listed)} labels"
         raise MisfitError(f"{self.file} has {held}, but the model has {classes} classes")
 
