@@ -1,4 +1,4 @@
-"""Byte products on AVX2 never saturate, whatever the weights and the activations."""
+"""Byte products that pass through 16 bits stay exact, whatever the weights and activations."""
 
 import numpy as np
 import pytest
@@ -66,6 +66,15 @@ def test_a_wrong_forecast_only_costs_time(avx2, rng, monkeypatch, case, unroll):
         graph = layer(size, channels, random_array(rng, Spec(shape, np.uint8)), op, zero_point)
         arrays = [rng.choice(np.array([0, 255, 255, 255], np.uint8), graph.inputs[0].shape)]
         check_kernels(graph, avx2, rng, arrays=arrays, kernel="conv_bytes", threads=2)
+
+
+@pytest.mark.parametrize("places", [(0, 1, 4, 5), (0, 2), (13, 15)], ids=str)
+def test_lowest_weights_meet_lowest_activations(target, rng, places):
+    """NEON adds the products that lie two apart, and twice −128 · −128 would overflow."""
+    weights = np.full((8, 1, 1, 16), -127, np.int8)
+    weights[..., places] = -128
+    graph = layer((3, 3), 16, weights, Conv())
+    check_kernels(graph, target, rng, arrays=[np.zeros(graph.inputs[0].shape, np.uint8)])
 
 
 @pytest.mark.parametrize(("size", "deviation"), [(2, 45), (4, 28)])

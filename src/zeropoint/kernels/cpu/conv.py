@@ -12,10 +12,11 @@ from zeropoint.lang import ceil_div, round_up
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 from zeropoint.target import Dot
+from zeropoint.target.targets import SIGNED_PAIRS
 
 from .conv_bins import crowding
 from .conv_bytes import CENTRED_QUADS, ByteEngine
-from .conv_dot import DotEngine
+from .conv_dot import DotEngine, PairedEngine
 from .conv_engine import FAR, NEAR, Convolution, Engine
 from .conv_filters import choose_dot, has_constant_filters, prepare_filters
 from .conv_input import Geometry, Input, Pixels, Windows
@@ -166,9 +167,8 @@ def conv_bytes(site: Site[Conv]) -> Launch:
 def conv_dot(site: Site[Conv]) -> Launch:
     """Dot products into a block of registers."""
     dot = choose_dot(site)
-    weights = site.inputs[1]
-    symmetric = site.specialised and weights.dtype == dot.weight and weights.values.min() > -128
-    return _plan(site, dot, partial(DotEngine.choices, site.target, dot, symmetric=symmetric))
+    paired = site.specialised and dot == SIGNED_PAIRS and PairedEngine.suits(site.inputs[1])
+    return _plan(site, dot, partial(DotEngine.choices, site.target, dot, paired=paired))
 
 
 CANDIDATES = (conv_tiles, conv_bytes, conv_dot)

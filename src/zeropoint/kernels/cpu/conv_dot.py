@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import ClassVar
 
+import numpy as np
+
+from zeropoint.ir import Tensor
 from zeropoint.lang import CpuBuilder, Pointer, Size, Span, Value, Variable, ceil_div, i16, i32, i64
-from zeropoint.quant import Array
+from zeropoint.quant import Array, code_range
 from zeropoint.target import Dot, Target
 
 from .conv_engine import NEAR, Convolution, Engine
@@ -44,9 +47,9 @@ class DotEngine(Engine):
 
     @classmethod
     def choices(
-        cls, target: Target, dot: Dot, runs: int, run: int, *, symmetric: bool = False
+        cls, target: Target, dot: Dot, runs: int, run: int, *, paired: bool = False
     ) -> Iterator["DotEngine"]:
-        """`symmetric` says that no weight is −128."""
+        """`paired` says that `PairedEngine` suits the weights."""
         if target.dot_square and dot == target.dot:
             yield from SquareEngine.blocks(target, dot, runs, run)
         if target.dot_by_lane and dot.weight.itemsize > 1:
@@ -54,7 +57,7 @@ class DotEngine(Engine):
             dot = replace(dot, depth=1)
         engine = cls
         if (dot.depth, dot.weight.itemsize) == (2, 1):
-            engine = PairedEngine if symmetric else WideningEngine
+            engine = PairedEngine if paired else WideningEngine
         yield from engine.blocks(target, dot, runs, run)
         if dot.total == i32 and not target.dot_by_lane:
             yield from SplitEngine.blocks(target, dot, runs, run)
@@ -309,7 +312,16 @@ class WideningEngine(DotEngine):
 
 @dataclass(frozen=True)
 class PairedEngine(WideningEngine):
-    """Two steps' products widen together. With no weight of −128 they fit: 2 · 128 · 127 < 2¹⁵."""
+    """Two steps' products widen together. They fit 16 bits unless all four factors are −128."""
+
+    @staticmethod
+    def suits(weights: Tensor) -> bool:
+        """Whether no two lowest codes are a step apart. A dead filter is all zero points."""
+        lowest = code_range(weights.dtype)[0]
+        marks = weights.values.reshape(weights.shape[0], -1) == lowest
+        return not (
+            np.any(marks[:, 2:] & marks[:, :-2]) or np.any(weights.spec.zero_point == lowest)
+        )
 
     def _round(
         self,
