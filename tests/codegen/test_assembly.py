@@ -11,6 +11,7 @@ from tests.support import new_input
 from zeropoint.codegen.llvm.cpu import KERNEL_ARITY, Module, kernel_routine
 from zeropoint.compiler.cpu import compile_for_cpu
 from zeropoint.ir import Graph, constant
+from zeropoint.lang import f16, f32
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Unary
 from zeropoint.quant import Quantization
@@ -111,6 +112,21 @@ def test_winograd_multiplies_words(name, instruction):
 def test_depthwise(name, instruction):
     graph = convolution(28, 192, 192, 3, groups=192)
     assert count(instruction, assembly(graph, portable_target(name))) >= 12
+
+
+@pytest.mark.parametrize("system", ["unknown-linux-gnu", "pc-windows-msvc-elf", "apple-macosx13"])
+@pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
+def test_generated_code_calls_no_library(arch, system):
+    """The loader could not resolve the call: not for rounding, nor for probing a large frame."""
+
+    def routine(k, address):
+        x, frame = k.pointer(address, f32), k.local(5000, f32)
+        frame.store(address & 255, k.math("floor", x.load(0, 8)).cast(f16).cast(f32))
+        x.store(0, k.math("sqrt", frame.load(0, 8)))
+
+    module = Module(portable_target("generic", arch), f"{arch}-{system}")
+    module.add("routine", routine, 1)
+    assert set(re.findall(r"^\t(?:callq|bl)\t(\w+)", module.assembly(), re.M)) <= {"routine_body"}
 
 
 def table():

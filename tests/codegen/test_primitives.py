@@ -339,6 +339,19 @@ def test_cast_of_half_precision(machine, source, dtype):
     check(machine, body, [x], expected)
 
 
+@pytest.mark.parametrize("dtype", [f32, f64], ids=str)
+def test_floor(machine, dtype):
+    edge = 2.0 ** np.finfo(dtype).nmant
+    x = np.array([0, 1e-40, 0.3, 0.5, 0.7, 1, 2.5, edge - 0.5, edge + 1, 1e30, np.inf], dtype)
+    x = np.concatenate([x, -x])
+    bits = f"u{x.itemsize}"
+
+    def body(k, x, y):
+        y.store(0, k.math("floor", x.load(0, 22)).view(y.dtype))
+
+    check(machine, body, [x], np.floor(x).view(bits))
+
+
 def test_float_operations_round_one_by_one(machine, rng):
     a, b, c = (draw(rng, f32, 19) for _ in range(3))
     a[0] = np.nan
@@ -347,8 +360,9 @@ def test_float_operations_round_one_by_one(machine, rng):
         a, b, c = (pointer.load(0, 19) for pointer in pointers[:3])
         roots = k.math("sqrt", k.math("fabs", a))
         results = a * b + c, a / b, roots, k.math("floor", a), k.min(a, b), k.max(a, b)
-        pointers[3].store(0, k.concat([*results, k.math("fma", a, b, -(a * b))]))
+        error = k.math("fma", a, b, -(a * b)) if k.target.fma else c
+        pointers[3].store(0, k.concat([*results, error]))
 
-    error = (a.astype(f64) * b - a * b).astype(f32)
+    error = (a.astype(f64) * b - a * b).astype(f32) if machine.target.fma else c
     expected = a * b + c, a / b, np.sqrt(abs(a)), np.floor(a), np.fmin(a, b), np.fmax(a, b), error
     check(machine, body, [a, b, c], np.concatenate(expected))

@@ -14,6 +14,7 @@ from zeropoint.target import Target
 from .arm import NeonBuilder, Sve2Builder
 from .emission import Emission
 from .generic import WORD, GenericBuilder
+from .linking import call_with_stack
 from .x86 import AmxBuilder, Avx2Builder, Avx512Builder, Sse2Builder
 
 #: Emits a function's body, given the builder and the function's arguments, all machine words.
@@ -64,6 +65,15 @@ class Module:
         self.ir.data_layout = str(self._machine.target_data)
 
     def add(self, name: str, routine: Routine, arity: int) -> Any:
+        if not ("windows" in self.ir.triple and self.ir.triple.endswith("-elf")):
+            return self._define(name, routine, arity)
+        # Code for this process can call no library, not even the one that probes the stack.
+        body = self._define(f"{name}_body", routine, arity)
+        body.linkage = "internal"
+        set.add(body.attributes, '"no-stack-arg-probe"')
+        return self._define(name, functools.partial(call_with_stack, body.name), arity)
+
+    def _define(self, name: str, routine: Routine, arity: int) -> Any:
         function = ir.Function(self.ir, ir.FunctionType(WORD, [WORD] * arity), name)
         k = builder_class(self.target)(function, self.target)
         function.attributes.add("nounwind")

@@ -10,6 +10,9 @@ from zeropoint.lang import Operand, Pointer, Value, i64, u8
 from .core import POINTER, llvm_type
 from .generic import GenericBuilder
 
+#: Several times what the largest kernel's frame takes.
+_PAGE, _STACK_PAGES = 4096, 16
+
 
 def complete_triple(triple: str) -> str:
     """A user's triple with all its parts. LLVM misreads a short one, or ends the process."""
@@ -44,3 +47,11 @@ def call_symbol(k: GenericBuilder, name: str, *arguments: Operand | Pointer) -> 
     """Like `CpuBuilder.call`, for a function of this object file or of the C library."""
     words = (k.address(a) if isinstance(a, Pointer) else k.value(a, i64) for a in arguments)
     return k.intrinsic(name, i64, 1, *words)
+
+
+def call_with_stack(name: str, k: GenericBuilder, *arguments: Value) -> None:
+    """A routine that runs another, once Windows has grown the stack for it page by page."""
+    top = k.local(1, i64)
+    for page in range(1, _STACK_PAGES + 1):
+        k.load_shared(top + page * -(_PAGE // 8))
+    k.finish(call_symbol(k, name, *arguments))

@@ -67,6 +67,18 @@ class Sse2Builder(VectorBuilder):
             return super().cast(value, dtype)
         return half.to_half(self, value) if dtype == f16 else half.from_half(self, value)
 
+    def math(self, function: str, *values: Value) -> Value:
+        """Generated code calls no library, as LLVM would for an instruction that is missing."""
+        assert function != "fma" or self.target.fma, "this target has no fused multiply-add"
+        if function != "floor" or "sse4.1" in self.target.features:
+            return super().math(function, *values)
+        (x,) = values
+        # From this size on, floats are whole; so adding it rounds the fraction away.
+        whole, size, bits = 2.0 ** np.finfo(x.dtype).nmant, self.math("fabs", x), unsigned(x.dtype)
+        sign = x.view(bits) ^ size.view(bits)
+        nearest = ((size + whole - whole).view(bits) | sign).view(x.dtype)
+        return self.select(size < whole, self.select(nearest > x, nearest - 1.0, nearest), x)
+
     def round(self, value: Value) -> Value:
         return self.piecewise(self._convert, value)
 
