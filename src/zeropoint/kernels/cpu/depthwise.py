@@ -8,7 +8,6 @@ right. A register may hold several pixels: a row is just elements, and the weigh
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import chain, product
 
 import numpy as np
@@ -24,16 +23,14 @@ from zeropoint.lang import (
     Span,
     Value,
     Variable,
-    ceil_div,
     u64,
 )
 from zeropoint.lang.cpu import interleaved_order
 from zeropoint.ops.conv import Conv
-from zeropoint.ops.window import Pair
 from zeropoint.quant import Array
-from zeropoint.target import Dot, Target
 
 from .conv_filters import as_activations, choose_dot, has_constant_filters, prepare_filters
+from .depthwise_tiling import Tiling, choose_tiling
 from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 
@@ -41,117 +38,8 @@ from .launch import Launch
 _MAX_TAPS = 128
 #: How many steps ahead inputs are requested.
 _AHEAD = 4
-#: A step may need this many registers even where there are fewer: a carried column that spills
-#: still costs less than interleaving it again.
-_LEAST_ROOM = 22
 #: For each bundle of rows, its interleaved registers.
 Column = list[list[Value]]
-
-
-@dataclass(frozen=True)
-class Tiling:
-    """Which results one step computes, and which inputs it needs for them."""
-
-    dot: Dot
-    #: The activations in a register.
-    lanes: int
-    channels: int
-    window: Pair
-    stride: Pair
-    dilation: Pair
-    #: The pixels that count as one wide pixel, which is cut into chunks of one register.
-    pixels: int
-    #: The result rows and wide pixels of a step.
-    height: int
-    width: int
-    #: Whether columns that the next step needs again stay in registers.
-    carries: bool
-
-    @property
-    def chunks(self) -> int:
-        return ceil_div(self.pixels * self.channels, self.lanes)
-
-    @cached_property
-    def spacing(self) -> Pair:
-        """The distance of results that share inputs: dilation interleaves separate images."""
-        down, across = (d if s == 1 else 1 for d, s in zip(self.dilation, self.stride, strict=True))
-        return down, across if self.pixels == 1 else self.pixels
-
-    def input_row(self, result: int, tap: int) -> int:
-        return result * self.spacing[0] * self.stride[0] + tap * self.dilation[0]
-
-    def input_column(self, result: int, tap: int) -> int:
-        return result * self.spacing[1] * self.stride[1] + tap * self.dilation[1]
-
-    @cached_property
-    def bundles(self) -> list[list[int]]:
-        """The step's input rows, as many at a time as one dot product takes."""
-        pairs = product(range(self.height), range(self.window[0]))
-        rows = sorted({self.input_row(*pair) for pair in pairs})
-        return [rows[i : i + self.dot.depth] for i in range(0, len(rows), self.dot.depth)]
-
-    @property
-    def terms(self) -> list[tuple[int, int]]:
-        """The (result row, bundle) pairs that take a dot product."""
-        return [
-            (result, index)
-            for result in range(self.height)
-            for index, bundle in enumerate(self.bundles)
-            if any(self.input_row(result, tap) in bundle for tap in range(self.window[0]))
-        ]
-
-    @cached_property
-    def columns(self) -> list[int]:
-        pairs = product(range(self.width), range(self.window[1]))
-        return sorted({self.input_column(*pair) for pair in pairs})
-
-    @property
-    def carried(self) -> list[int]:
-        columns, advance = self.columns, self.input_column(self.width, 0)
-        return [c for c in columns if c + advance in columns] if self.carries else []
-
-    @property
-    def registers(self) -> int:
-        bundles = len(self.bundles)
-        return self.dot.depth * (self.height * self.width + (len(self.carried) + 1) * bundles) + 2
-
-    @property
-    def worthwhile(self) -> bool:
-        """Whether the step's results share enough inputs to repay the registers they crowd."""
-        if self.pixels > 1:
-            return self.width == 1 or self.window[1] > 3 or bool(self.carried)
-        return self.height == 1 or self.stride[0] == 1
-
-    def cycles(self, rows: int, width: int, registers: int) -> float:
-        """An estimate for a result of this size, from the vector instructions."""
-        depth, bundles = self.dot.depth, len(self.bundles)
-        gathering = depth if self.pixels > 1 and self.stride[1] > 1 else 0
-        column = bundles * (depth * math.log2(depth) + gathering + 1)
-        products = len(self.terms) * self.window[1] * self.width * depth
-        # Factors that find no registers are loaded again for each result.
-        crowded = self.registers + 2 * depth > registers and (self.pixels == 1 or self.chunks < 4)
-        finishing = self.height * self.width * ((3 + crowded) * depth + 1)
-        step = (len(self.columns) - len(self.carried)) * column + products + finishing + 12
-        step += max(self.registers - registers, 0)
-        row = ceil_div(width, self.pixels * self.width) * step + len(self.carried) * column + 30
-        return ceil_div(rows, self.height) * self.chunks * row / 2
-
-    def spread(self, values: Array, target: Target) -> Array:
-        """From [..., channel] to [chunk, ..., lane], lanes in the order of the sums."""
-        order = interleaved_order(target, self.dot.activation, self.dot.depth)
-        elements = np.arange(0, self.chunks * self.lanes, self.lanes)[:, None] + order
-        return np.moveaxis(values[..., elements % self.channels], -2, 0)
-
-    def pack(self, weights: Array, target: Target) -> Array:
-        """From [row, column, channel] to [chunk, column, term, lane, row of the bundle]."""
-        terms, bundles = self.terms, self.bundles
-        packed = np.zeros(
-            (self.window[1], len(terms), self.dot.depth, self.channels), self.dot.weight
-        )
-        for (term, (result, index)), tap in product(enumerate(terms), range(self.window[0])):
-            if (row := self.input_row(result, tap)) in bundles[index]:
-                packed[:, term, bundles[index].index(row)] = weights[tap]
-        return self.spread(packed, target).swapaxes(-1, -2)
 
 
 @dataclass(frozen=True)
@@ -233,6 +121,26 @@ class Depthwise(CpuKernel):
         depth = t.dot.depth
         return [k.interleave(loaded[i : i + depth]) for i in range(0, len(loaded), depth)]
 
+    def _straddling(self, k: CpuBuilder, left: Column, right: Column, shift: int) -> Column:
+        """The column that starts `shift` elements into `left`, and goes on in `right`."""
+        t = self.tiling
+        order = np.array(interleaved_order(k.target, t.dot.activation, t.dot.depth))
+        places = np.concatenate([np.argsort(order), np.argsort(order) + t.lanes])[order + shift]
+        group, count = (
+            np.dtype(f"u{t.dot.depth * t.dot.activation.itemsize}"),
+            t.lanes // t.dot.depth,
+        )
+
+        def register(first: list[Value], second: list[Value], wanted: Array) -> Value:
+            source = wanted[0] % t.lanes // count
+            both = k.concat([first[source].view(group), second[source].view(group)])
+            return both.shuffle(wanted // t.lanes * count + wanted % count).view(t.dot.activation)
+
+        return [
+            [register(*bundles, wanted) for wanted in places.reshape(-1, count)]
+            for bundles in zip(left, right, strict=True)
+        ]
+
     def _sweep(
         self,
         k: CpuBuilder,
@@ -262,18 +170,21 @@ class Depthwise(CpuKernel):
         with k.loop(first, self.result_width, t.width * t.spacing[1]) as x:
             bias = self.bias.load(element, t.lanes).split(t.lanes // t.dot.depth)
             totals = [[[k.var(b) for b in bias] for _ in range(t.width)] for _ in range(t.height)]
+            known = {c: [[slot.get() for slot in bundle] for bundle in kept[c]] for c in kept}
             for offset in t.columns:
-                if offset in kept:
-                    registers = [[slot.get() for slot in bundle] for bundle in kept[offset]]
-                else:
-                    registers = column(x, offset)
-                for slots, values in zip(kept.get(offset - advance, ()), registers, strict=False):
-                    for slot, value in zip(slots, values, strict=True):
-                        slot.set(value)
+                sides = t.sides(offset)
+                known |= {side: column(x, side) for side in sides if side not in known}
+                registers = known[sides[0]]
+                if len(sides) > 1:
+                    shift = (offset - sides[0]) * t.channels
+                    registers = self._straddling(k, registers, known[sides[1]], shift)
                 self._accumulate(k, totals, registers, offset, self.parts[:1], chunk)
                 if self.needed:
                     with k.when(needed):
                         self._accumulate(k, totals, registers, offset, self.parts[1:], chunk)
+            for offset, slots in kept.items():
+                for slot, value in zip(chain(*slots), chain(*known[offset + advance]), strict=True):
+                    slot.set(value)
             for i, j in product(range(t.height), range(t.width)):
                 down, across = i * t.spacing[0], x + j * t.spacing[1]
                 exists = (rows_left > down if i else True) & (
@@ -335,48 +246,12 @@ def _is_depthwise(site: Site[Conv]) -> bool:
     )
 
 
-def _choose_tiling(site: Site[Conv], dot: Dot) -> Tiling:
-    op, (channels, *window, _) = site.op, site.inputs[1].shape
-    lanes = site.target.vector_bytes // dot.activation.itemsize
-    # A strided wide pixel is gathered by one shuffle, so it must fit one register.
-    most = 64 if op.stride[1] == 1 else lanes // channels if op.stride[1] == 2 else 1
-    counts = {1, max(lanes // channels, 1), 2, 4, lanes // math.gcd(lanes, channels)}
-    steps = ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))
-    choices = [
-        Tiling(
-            dot,
-            lanes,
-            channels,
-            (window[0], window[1]),
-            op.stride,
-            op.dilation,
-            pixels,
-            step[0],
-            step[1],
-            carries,
-        )
-        for pixels, step, carries in product(sorted(counts), steps, (False, True))
-        if pixels == 1 or (pixels <= most and pixels * channels <= 16 * lanes)
-    ]
-    choices = [t for t in choices if t.worthwhile]
-    room = max(site.target.registers, _LEAST_ROOM)
-    fitting = [t for t in choices if t.registers <= room] or choices[:1]
-    rows, width = site.output.shape[1:3] if site.specialised else (28, 28)
-    # Larger steps must earn their longer code.
-    return min(
-        fitting,
-        key=lambda t: (
-            t.cycles(rows, width, site.target.registers) * (1 + 0.03 * t.height * t.width)
-        ),
-    )
-
-
 @candidate(Conv, when=_is_depthwise, fuses=in_epilogue)
 def depthwise_dot(site: Site[Conv]) -> Launch:
     """Dot products over interleaved rows."""
     x, target, (batch, rows, width, channels) = site.inputs[0], site.target, site.output.shape
     filters = prepare_filters(site, choose_dot(site))
-    tiling = _choose_tiling(site, filters.dot)
+    tiling = choose_tiling(site, filters.dot)
     rest = filters.centred()[..., 0].transpose(1, 2, 0)
     parts: list[Array] = []
     while not parts or (filters.dot.weight.itemsize == 1 and rest.any()):
@@ -384,7 +259,7 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
         parts.append(tiling.pack(part, target))
         rest = rest - part
     needed = site.constant(parts[1].any((1, 2, 3, 4)).astype(np.uint8)) if len(parts) > 1 else None
-    overhang = tiling.columns[-1] + tiling.input_column(tiling.width, 0) + max(site.op.padding[1])
+    overhang = tiling.loaded[-1] + tiling.input_column(tiling.width, 0) + max(site.op.padding[1])
     # A step reads the rows for all its results, wanted or not.
     step = tiling.height * tiling.spacing[0]
     overhang += tiling.input_row(tiling.height - 1, 0) * x.shape[2]
