@@ -8,7 +8,7 @@ import numpy as np
 
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import ceil_div, round_up
+from zeropoint.lang import Value, ceil_div, round_up
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 from zeropoint.target import Dot
@@ -84,6 +84,7 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         lookahead if site.specialised and band > engine.height else 0,
         near,
         ragged=engine.height > 1 and (not site.specialised or engine.is_ragged(g)),
+        resident=_resident(site, g, band, panels.total, weight_bytes),
     )
     return Launch(
         kernel,
@@ -95,6 +96,18 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         shared_by_rows=weight_bytes,
         shared_by_columns=site.inputs[0].spec.nbytes,
     )
+
+
+def _resident(
+    site: Site[Conv], g: Geometry, band: int, panels: int, weight_bytes: int
+) -> Value | None:
+    """Weights that outgrow the core's cache go in parts, if inputs are cheaper to read again."""
+    bands = math.prod(g.y[:3]) / band if g.pointwise else g.y[0] * ceil_div(g.y[1] * g.y[2], band)
+    parts = ceil_div(weight_bytes, 2 * FAR)
+    cheaper = (parts - 1) * site.inputs[0].spec.nbytes < (bands - 1) * weight_bytes
+    if not (site.specialised and weight_bytes > 3 * FAR and cheaper):
+        return None
+    return site.scalar(ceil_div(panels, parts))
 
 
 def _input(

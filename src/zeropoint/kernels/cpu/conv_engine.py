@@ -106,9 +106,18 @@ class Convolution(CpuKernel):
     #: Whether a block of pixels meets every panel in turn, or a panel every block of the band.
     panels_inside: bool
     ragged: bool
+    #: How many panels meet all the bands before the next ones do, if not all.
+    resident: Value | None = None
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
         self.engine.start(k)
+        if self.resident is None:
+            self._cover(k, rows, columns)
+            return
+        with k.loop(*columns, self.resident) as first:
+            self._cover(k, rows, Span(first, k.min(first + self.resident, columns.stop)))
+
+    def _cover(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
         panels, remainders = self.results.panels, self.results.remainders
         for band in self.x.bands(k, rows):
             if remainders is None:
