@@ -18,9 +18,13 @@ ort, torch, cv2 = map(import_peer, ("onnxruntime", "torch", "cv2"))
 warnings.filterwarnings("ignore", module="torch|operator_peers")
 
 
+def stored(x):
+    return getattr(x, "codes", x)
+
+
 @dataclass(frozen=True)
 class Problem:
-    """The uint8 inputs of an operator, and zeropoint's result."""
+    """The uint8 or float32 inputs of an operator, and zeropoint's result."""
 
     inputs: list
     result: object
@@ -32,7 +36,7 @@ class Problem:
 
     @property
     def codes(self):
-        return self.result if self.quant is None else self.result.codes
+        return stored(self.result)
 
 
 def _signed(quant):
@@ -44,7 +48,13 @@ def litert(name, *constants, options=None, **fields):
 
     def prepare(problem):
         writer, expected = tflite_writer.Writer(), problem.codes
-        operands = [writer.input(x.shape, np.int8, _signed(x.quant)) for x in problem.inputs]
+        arrays = [
+            (x.codes ^ 128).view(np.int8) if x.dtype == np.uint8 else x for x in problem.inputs
+        ]
+        operands = [
+            writer.input(x.shape, array.dtype, _signed(getattr(x, "quant", None)))
+            for x, array in zip(problem.inputs, arrays, strict=True)
+        ]
         operands += [c(writer, problem) if callable(c) else writer.constant(c) for c in constants]
         dtype = np.int8 if problem.quant else expected.dtype
         y = writer.tensor(expected.shape, dtype, _signed(problem.quant))
@@ -53,7 +63,6 @@ def litert(name, *constants, options=None, **fields):
             model_content=writer.finish(y), num_threads=problem.threads
         )
         interpreter.allocate_tensors()
-        arrays = [(x.codes ^ 128).view(np.int8) for x in problem.inputs]
         (result,) = tflite_writer.invoke(interpreter, arrays)
         return interpreter.invoke, result.view(np.uint8) ^ 128 if problem.quant else result
 
@@ -69,7 +78,7 @@ def _session(problem, writer, output):
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = problem.threads, 3
     session = ort.InferenceSession(writer.bytes(output), options)
-    feeds = {f"x{i}": x.codes for i, x in enumerate(problem.inputs)}
+    feeds = {f"x{i}": stored(x) for i, x in enumerate(problem.inputs)}
     return lambda: session.run(None, feeds), session.run(None, feeds)[0]
 
 
@@ -91,7 +100,7 @@ def onnx(build, on="reals"):
 
     def prepare(problem):
         w = onnx_writer.Writer(opset=20)
-        operands = [w.input(x.shape, np.uint8) for x in problem.inputs]
+        operands = [w.input(x.shape, x.dtype) for x in problem.inputs]
         if on == "reals":
             pairs = zip(operands, problem.inputs, strict=True)
             operands = [w.DequantizeLinear(name, *_encoding(x.quant)) for name, x in pairs]
@@ -111,7 +120,7 @@ def pytorch(function, on="quantized", channels_first=False):
 
     def prepare(problem):
         torch.set_num_threads(problem.threads)
-        tensors = [torch.from_numpy(x.codes) for x in problem.inputs]
+        tensors = [torch.from_numpy(stored(x)) for x in problem.inputs]
         if on != "codes":
             tensors = [
                 torch._make_per_tensor_quantized_tensor(t, x.quant.scale, x.quant.zero_point)
