@@ -1,5 +1,6 @@
 """Functions of operators, compiled as a whole."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -99,11 +100,15 @@ class Program:
         # The native entry checks shapes and types, which leaves only the quantization.
         # The usual cases are spelled out, since a loop would double the time of a small call.
         plan = self._latest
-        if len(arrays) == 1:
-            (x,) = arrays
-            if type(x) is QArray is type(out) and plan.ends == (x.quant.key, out.quant.key):  # noqa: SIM102
-                if plan.try_run(x.codes, out.codes):
-                    return out
+        if len(arrays) == 1 and out is not None:
+            x, y = arrays[0], out
+            given = wanted = None
+            if type(x) is QArray:
+                given, x = x.quant.key, x.codes
+            if type(y) is QArray:
+                wanted, y = y.quant.key, y.codes
+            if plan.ends == (given, wanted) and plan.try_run(x, y):
+                return out
         elif len(arrays) == 2:
             a, b = arrays
             if type(a) is type(b) is QArray is type(out):
@@ -149,9 +154,15 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code does not travel: it is generated for the machine that unpickles."""
-        return Program, (self._function, self._specs, self._options)
+        import cloudpickle  # Unlike pickle, it takes lambdas and closures.
+
+        return _restore, (cloudpickle.dumps(self._function), self._specs, self._options)
 
     def __repr__(self) -> str:
         name = getattr(self._function, "__name__", type(self._function).__name__)
         inputs, outputs = (", ".join(map(str, specs)) for specs in (self.inputs, self.outputs))
         return f"<zeropoint.Program {name}: {inputs} -> {outputs}>"
+
+
+def _restore(function: bytes, specs: tuple[Spec, ...], options: Options) -> Program:
+    return Program(pickle.loads(function), specs, options)

@@ -300,7 +300,8 @@ class Divided(Finish):
         steps = functools.reduce(operator.truediv, self.divisors, totals.cast(f64))
         if self.dtype.kind == "f":
             return steps.cast(f32).cast(self.dtype)
-        steps = k.clamp(steps, -LARGEST_INTEGER, LARGEST_INTEGER)
+        if self.dtype.itemsize == 8:
+            steps = k.clamp(steps, -LARGEST_INTEGER, LARGEST_INTEGER)
         return encode(k, steps, self.dtype, self.zero_point)
 
 

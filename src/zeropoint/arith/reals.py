@@ -27,8 +27,13 @@ def dequantize(codes: Value, scale: Value, zero_point: Value | int) -> Value:
 def encode(k: Builder, steps: Value, dtype: DType, zero_point: Value | int) -> Value:
     """Codes from real numbers of steps. NaN counts as 0."""
     steps = k.select(steps.eq(steps), steps, 0)
-    if steps.dtype == f32 and dtype.itemsize < 4:
-        return k.narrow(k.round(k.clamp(steps, -_LIMIT, _LIMIT)) + zero_point, dtype)
+    if dtype.itemsize < 4:
+        steps = k.clamp(steps, -_LIMIT, _LIMIT)
+        # In float64, adding 1.5·2⁵² leaves the nearest integer in the lowest bits.
+        rounded = (
+            k.round(steps) if steps.dtype == f32 else (steps + 1.5 * 2**52).view(i64).cast(i32)
+        )
+        return k.narrow(rounded + zero_point, dtype)
     whole = VectorMaths(k, steps.dtype).rint(steps).cast(f64)
     offset = zero_point.cast(f64) if isinstance(zero_point, Value) else zero_point
     return k.clamp(whole + offset, *code_range(dtype)).cast(dtype)

@@ -57,7 +57,9 @@ def make_tables(graph: Graph, specialised: bool) -> Graph:
         nodes += reversed(replacement)
         needed.update(replacement[0].inputs)
     result = Graph(list(graph.inputs), list(graph.outputs), nodes[::-1])
-    return result.rewrite(_drop_identity) if specialised else result
+    return (
+        result.rewrite(functools.partial(_drop_identity, graph.outputs)) if specialised else result
+    )
 
 
 def _holds_codes(tensor: Tensor) -> bool:
@@ -129,8 +131,10 @@ def _replace(source: Tensor, members: Sequence[Node], specialised: bool) -> list
     return [Node(Lookup(table.tobytes(), origins), (source,), out)]
 
 
-def _drop_identity(_: Graph, node: Node) -> Tensor | None:
+def _drop_identity(outputs: Container[Tensor], graph: Graph, node: Node) -> Tensor | None:
     op, out = node.op, node.output
+    if out in outputs and node.inputs[0] in graph.inputs:
+        return None  # A copy is needed anyway, and this one keeps the operator's name.
     if isinstance(op, Clamp) and (op.lowest, op.highest) == code_range(out.dtype):
         return node.inputs[0] if node.inputs[0].spec == out.spec else None
     return None

@@ -82,7 +82,7 @@ class TestFunctionsAreTables:
 
 @signed_and_unsigned
 class TestRelu:
-    @pytest.mark.parametrize("zero_point", [1, 100, 127])
+    @pytest.mark.parametrize("zero_point", [0, 100, 127])
     def test_it_is_a_max_against_the_zero_point(self, dtype, zero_point):
         x = all_codes(dtype, Q(0.05, zero_point))
         np.testing.assert_array_equal(every_way(zp.relu, x).codes, np.maximum(x.codes, zero_point))

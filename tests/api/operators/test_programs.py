@@ -139,8 +139,9 @@ def test_a_program_checks_its_arguments():
 
 def test_a_program_serves_inside_another_and_after_pickling(rng):
     x, inner = random_codes(rng, SPEC.shape), zp.compile(block, SPEC)
-    assert_same(zp.compile(lambda x: zp.tanh(inner(x)), x)(x), zp.tanh(block(x)))
-    assert_same(pickle.loads(pickle.dumps(inner))(x), block(x))
+    outer = zp.compile(lambda x: zp.tanh(inner(x)), SPEC)
+    assert_same(outer(x), zp.tanh(block(x)))
+    assert_same(pickle.loads(pickle.dumps(outer))(x), outer(x))
 
 
 def test_threads_share_a_program_and_the_operators(rng):
@@ -240,6 +241,16 @@ def peak_bytes(call):
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in DIRECT if name not in ("quantize", "conv_transpose2d")]
+)
+def test_working_memory_is_a_small_share_of_the_tensors(name):
+    spec = zp.Spec((1, 500, 400, 19), np.int8, SPEC.quant)
+    image = zp.compile(lambda x: DIRECT[name](x, Q(0.1)), spec, threads=1)._latest.executable.image
+    extra = image.arena_bytes + image.scratch_bytes + image.weights.block.nbytes
+    assert extra < 0.1 * (spec.nbytes + image.outputs[0].nbytes)
 
 
 def test_a_program_with_out_allocates_nothing(rng):
