@@ -106,6 +106,11 @@ def test_depthwise(target, rng, case):
     check_kernels(graph, target, rng, kernel="depthwise_dot", threads=3, specialised=specialised)
 
 
+def test_weights_beyond_the_cache_meet_a_batch_in_parts(target, rng):
+    graph = conv_graph(rng, (3, 2, 2, 256), 400, (3, 3), Conv(padding=SAME), weights="uint8")
+    check_kernels(graph, target, rng, threads=2)
+
+
 @pytest.mark.parametrize("zero_point", [0, 128, 7])
 @pytest.mark.parametrize(
     "case",

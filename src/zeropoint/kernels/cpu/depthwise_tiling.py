@@ -10,6 +10,7 @@ import numpy as np
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     ceil_div,
+    round_up,
     i32,
 )
 from zeropoint.lang.cpu import interleaved_order
@@ -106,10 +107,14 @@ class Tiling:
 
     @property
     def worthwhile(self) -> bool:
-        """Whether the step's results share enough inputs to repay the registers they crowd."""
-        if self.pixels > 1:
-            return self.width == 1 or self.window[1] > 3 or bool(self.carried)
-        return self.height == 1 or self.stride[0] == 1
+        """Whether the step's results share enough inputs to repay the registers they crowd.
+
+        Wide pixels cost masks and loads across cache lines, so they must fill many idle lanes.
+        """
+        if self.pixels == 1:
+            return self.height == 1 or self.stride[0] == 1
+        sparse = self.channels < 0.85 * round_up(self.channels, self.lanes)
+        return sparse and (self.width == 1 or self.window[1] > 3 or bool(self.carried))
 
     def cycles(self, rows: int, width: int, registers: int) -> float:
         """An estimate for a result of this size, from the vector instructions."""
