@@ -96,7 +96,8 @@ INVALID = {
     "axes in tensor": lambda w, x: w.Reshape(x, [3] + [1] * limits.MAX_RANK),
     "constants to compute": lambda w, x: w.ConstantOfShape([2**30]),
     "in use at once": lambda w, x: w.Relu(w.Expand(x, [2**29, 3])),
-    "nodes; the limit": lambda w, x: chain(w, x, limits.MAX_NODES + 1),
+    "outputs of nodes": lambda w, x: w.Sum(*[x] * limits.MAX_OPERANDS),
+    "100,001 nodes; the limit": lambda w, x: chain(w, x, limits.MAX_NODES + 1),
 }
 
 
@@ -105,6 +106,13 @@ def test_invalid_and_oversized_nodes_are_named(cause):
     w = Writer()
     with pytest.raises(ModelError, match=cause):
         zp.load(w.bytes(INVALID[cause](w, w.input([3]))))
+
+
+def test_mirrored_padding_of_many_axes_takes_few_steps(rng):
+    w, x = Writer(), rng.random((2,) * 9, np.float32)
+    model = zp.load(w.bytes(w.Pad(w.input(x.shape), [1] * 18, mode="reflect")))
+    np.testing.assert_array_equal(model.run(x)[0], np.pad(x, 1, "reflect"))
+    assert len(model.explain()) <= 9
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from zeropoint.ir import Graph
 MAX_FILE_BYTES = 2**31
 #: The operators in a file, and also its tensors.
 MAX_NODES = 100_000
+#: The inputs and outputs of all the operators together.
+MAX_OPERANDS = 1_000_000
 #: The axes of a tensor.
 MAX_RANK = 32
 #: The elements of a tensor.

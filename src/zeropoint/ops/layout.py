@@ -21,6 +21,8 @@ from .movement import Broadcast, Concat, Gather, Movement, Pad, Reshape, Slice, 
 ZERO = -1
 #: A `Shuffle` is unrolled into code, so one row of it should take no more loads than this.
 ROW_LOADS = 64
+#: The longest axis whose places are worth listing, to look for a regular pattern in them.
+_MOST_PLACES = 1 << 20
 
 
 class Digit(NamedTuple):
@@ -154,6 +156,8 @@ class Layout:
             if isinstance(kept, range) and len(axes[axis]) == 1:
                 stride = axes[axis][0].stride
                 part: Layout | None = Layout.of([(len(kept), stride * kept.step)], stride * kept[0])
+            elif shape[axis] > _MOST_PLACES:
+                return None
             else:
                 part = Layout.fitting(Layout.of(axes[axis]).places()[np.asarray(kept)])
             if part is None:

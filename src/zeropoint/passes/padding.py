@@ -22,7 +22,7 @@ def fold_padding(graph: Graph) -> Graph:
 
     def fold(new: Graph, node: Node) -> Tensor | None:
         op, x = node.op, node.inputs[0]
-        if isinstance(op, Pad) and op.repeats(x.spec):
+        if isinstance(op, Pad) and _is_irregular(op, x):
             return _as_gathers(new, op, x)
         if isinstance(op, Pad) and x.spec.size and not x.spec.per_channel:
             if not any(map(any, op.widths)):
@@ -40,12 +40,18 @@ def fold_padding(graph: Graph) -> Graph:
     return graph.rewrite(fold)
 
 
+def _is_irregular(op: Pad, x: Tensor) -> bool:
+    """Whether copies will not do: a border repeats the input, or has too many corners."""
+    return op.repeats(x.spec) or (op.mode != "constant" and sum(map(any, op.widths)) > 3)
+
+
 def _as_gathers(graph: Graph, op: Pad, x: Tensor) -> Tensor:
-    """Borders that run through the input more than once are too irregular for copies."""
     assert op.mode != "constant"
     for axis, pair in enumerate(op.widths):
         if any(pair):
-            x = move(graph, Gather(axis), x, constant(np.pad(range(x.shape[axis]), pair, op.mode)))
+            x = move(
+                graph, Gather(axis), x, constant(np.pad(np.arange(x.shape[axis]), pair, op.mode))
+            )
     return x
 
 

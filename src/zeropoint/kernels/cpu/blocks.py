@@ -117,22 +117,26 @@ class Pattern(Block):
         group = _group(k, y, lanes)
         for first in range(0, len(values), group):
             value = k.concat(values[first : first + group])
-            offset = first * lanes
+            offset = k.min(first * lanes, size)
             y.store(k, value, Piece(target + at * self.width + offset, value.lanes, size - offset))
 
     def _load(self, stream: Pointer, w: Window, missing: Size) -> Value:
         """Missing steps shorten a stream at its end, or at its start if it runs backwards."""
         pitch = self.streams[w.stream].pitch
+        # LLVM takes a shuffle of several narrow loads apart into single elements.
+        lanes = len(w.lanes) if stream.padded and pitch != 0 else power_above(w.length)
+        if isinstance(missing, int) or not isinstance(pitch, int) or pitch == 0:
+            return stream.load(w.start, lanes, w.length).repeat(len(w.lanes))
+        alike = [v for windows in self.registers for v in windows if v.stream == w.stream]
         skip: Size = 0
         count: Size = w.length
-        if isinstance(missing, Value) and isinstance(pitch, int):
-            alike = [v for windows in self.registers for v in windows if v.stream == w.stream]
-            if pitch < 0:
-                skip = min(v.start for v in alike) - w.start - missing * pitch
-            elif pitch > 0:
-                end = max(v.start + v.length for v in alike)
-                count = stream.k.min(end - w.start - missing * pitch, count)
-        return stream.load(w.start, power_above(w.length), count, skip=skip).repeat(len(w.lanes))
+        if pitch < 0:
+            skip = min(v.start for v in alike) - w.start - missing * pitch
+        else:
+            end = max(v.start + v.length for v in alike)
+            count = stream.k.min(end - w.start - missing * pitch, count)
+        # The missing steps may reach beyond a padded array's margin.
+        return stream.load(w.start, lanes, count, skip=skip, fill=0).repeat(len(w.lanes))
 
 
 def _assemble(k: CpuBuilder, windows: Sequence[Window], loads: list[Value]) -> Value:
@@ -197,7 +201,9 @@ class Tile(Block):
         for first in range(0, len(registers), group):
             chosen = range(len(registers))[first : first + group]
             pieces = [
-                Piece(start + self.target_pitch * column, height, lengths[column])
+                Piece(
+                    start + self.target_pitch * k.min(column, columns - 1), height, lengths[column]
+                )
                 for i in chosen
                 for column in range(i, self.columns, side)
             ]

@@ -213,7 +213,7 @@ def _patterns(site: Site[Any], x: Pointer, axes: list[Axis]) -> Iterator[Plan]:
         line, inner = axes[index], axes[index + 1 :]
         if line.target != width or width > widest:
             return
-        if abs(line.source) <= max(8, 4 * width, min(register // 2, 16 * (width - 1))):
+        if abs(line.source) <= max(8, 4 * width, min(32 // x.dtype.itemsize, 16 * (width - 1))):
             # Far-apart parts, such as the planes of an image, are streams of their own.
             near = 4 * register if site.specialised else abs(line.source)
             far = [abs(axis.source) > near for axis in inner]

@@ -7,7 +7,7 @@ import numpy as np
 
 from zeropoint.errors import ModelError, UnsupportedError
 from zeropoint.ir import Tensor, constant
-from zeropoint.loaders.limits import check_graph, check_shape
+from zeropoint.loaders.limits import MAX_OPERANDS, check_graph, check_limit, check_shape
 from zeropoint.loaders.source import Network, Source, TensorInfo
 from zeropoint.quant import Array, Shape, Spec
 
@@ -30,6 +30,8 @@ class OnnxSource(Source):
             raise UnsupportedError(
                 f"opset {file.opset} is not supported, only those up to {NEWEST_OPSET}"
             )
+        operands = sum(len(node.inputs) + len(node.outputs) for node in file.nodes)
+        check_limit("inputs and outputs of nodes", operands, MAX_OPERANDS)
         self.file = file
         self.inputs, self.outputs = file.inputs, file.outputs
         self.fixed_inputs = _fixed_inputs(file)
