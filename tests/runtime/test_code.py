@@ -1,5 +1,6 @@
 """Generating and loading machine code."""
 
+import ctypes
 import subprocess
 import sys
 import threading
@@ -10,8 +11,9 @@ import pytest
 import zeropoint as zp
 from tests import small_models
 from tests.support import random_array
+from zeropoint.lang import f32, i64
 from zeropoint.runtime import cache, code
-from zeropoint.target import system
+from zeropoint.target import host_targets, system
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="arranges Linux's address space")
@@ -33,6 +35,22 @@ for i in range(1, 200):
 assert np.array_equal(zp.load(sys.argv[1]).run(x), expected)
 """
     subprocess.run([sys.executable, "-c", script, tmp_path / "net.tflite"], check=True)
+
+
+def test_functions_of_one_library_may_call_the_c_library():
+    """Without such an instruction, LLVM calls `fmaf`."""
+
+    def routine(factor):
+        def emit(k, x):
+            real = x.cast(f32)
+            k.finish(k.overloaded("llvm.fma", real, k.constant(factor, f32), real).cast(i64))
+
+        return emit
+
+    routines = {f"x * {factor} + x": routine(factor) for factor in range(3, 60)}
+    loaded = code.Code.of(routines, 1, host_targets()["generic"])
+    functions = map(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64), loaded.addresses)
+    assert [function(2) for function in functions] == list(range(8, 122, 2))
 
 
 @pytest.mark.parametrize("cores", [3, "refused"])

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from zeropoint.codegen.llvm.cpu import Module, Routine, object_files
-from zeropoint.codegen.llvm.jit import Library, loadable_triple
+from zeropoint.codegen.llvm.jit import Library, loadable_module
 from zeropoint.target import Target, system
 
 from . import cache
@@ -63,7 +63,7 @@ def _generate(
     names: Sequence[Name], routines: Mapping[Name, Routine], arity: int, target: Target
 ) -> dict[Name, bytes]:
     def module(name: Name) -> Module:
-        result = Module(target, loadable_triple())
+        result = loadable_module(target)
         result.add(_symbol(name), routines[name], arity)
         return result
 

@@ -4,13 +4,26 @@ import functools
 import sys
 from collections.abc import Iterable
 
-from llvmlite import binding
+from llvmlite import binding, ir
+
+from zeropoint.target import Target
+
+from .cpu import Module
 
 
 @functools.cache
-def loadable_triple() -> str:
-    """The triple of the objects that `Library` takes. LLVM's loader wants ELF on Windows too."""
+def _triple() -> str:
+    """LLVM's loader wants ELF on Windows too."""
     return str(binding.get_process_triple()) + "-elf" * (sys.platform == "win32")
+
+
+def loadable_module(target: Target) -> Module:
+    """An empty module whose object file `Library` can take."""
+    module = Module(target, _triple())
+    # Call the C library through the GOT: the loader reserves no room for what a PLT stub needs.
+    word, keep_largest = ir.IntType(32), 7
+    module.ir.add_named_metadata("llvm.module.flags", [word(keep_largest), "RtLibUseGOT", word(1)])
+    return module
 
 
 class Library:
@@ -24,8 +37,8 @@ class Library:
         binding.initialize_native_asmprinter()
         # An engine can only be made around a module, though it has nothing to compile.
         empty = binding.parse_assembly("")
-        empty.triple = loadable_triple()
-        machine = binding.Target.from_triple(loadable_triple()).create_target_machine()
+        empty.triple = _triple()
+        machine = binding.Target.from_triple(_triple()).create_target_machine()
         # llvmlite's memory manager keeps an object's code and data within reach of each other.
         self._engine = binding.create_mcjit_compiler(empty, machine, use_lmm=True)
         self._engine.remove_module(empty)
