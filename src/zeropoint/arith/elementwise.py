@@ -23,7 +23,7 @@ from zeropoint.ops.functions import ON_INTEGERS
 from zeropoint.ops.logic import Logic
 from zeropoint.quant import DType, Spec, code_range
 
-from .exact import FixedPointStage
+from .exact import fixed_point_stage
 from .integers import CastStage, IntegerStage
 from .logic import TruthStage, logic_stage
 from .pair_sum import USUAL_EXCEPTIONS, Fit, PairSumStage, find_fit
@@ -123,7 +123,7 @@ def make_stage(node: Node, arguments: Arguments) -> Stage:
     if isinstance(op, Lookup):
         return _lookup(op, inputs[0], out, arguments)
     if isinstance(op, FixedPoint):
-        return FixedPointStage.of(node, arguments)
+        return fixed_point_stage(node, arguments)
     if isinstance(op, Cast):
         return TruthStage() if out.dtype == bool else CastStage(out.dtype)
     if isinstance(op, Logic):

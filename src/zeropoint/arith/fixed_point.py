@@ -1,18 +1,42 @@
 """Fixed-point functions of int32 vectors: the kernel side of `quant.fixed_point`."""
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from zeropoint.lang import Builder, Value, i32, i64, u32
+from zeropoint.quant import Array
 from zeropoint.quant.fixed_point import ONE, RECIPROCAL_START
 
 
 def high_product(k: Builder, a: Value, b: Value | int) -> Value:
-    b = k.value(b, i32, a.lanes)
-    if a.lanes % 2:
-        return ((a.cast(i64) * b.cast(i64) + 2**30) >> 31).cast(i32)
-    x, y = a.view(i64), b.view(i64)
-    low = (((x << 32) >> 32) * ((y << 32) >> 32) + 2**30) >> 31
-    high = ((x >> 32) * (y >> 32) + 2**30) << 1
-    both = k.concat([low.view(i32), high.view(i32)])
-    return both.shuffle(i + a.lanes * (i % 2) for i in range(a.lanes))
+    return k.high_product(a, k.value(b, i32, a.lanes))
+
+
+def has_room(bound: ArrayLike, exponent: ArrayLike) -> bool:
+    """Whether `round_twice` takes operands up to `bound`, with a multiplier of this exponent."""
+    fits = np.multiply(bound, 2.0 ** np.maximum(exponent, 0)) < 2**29
+    return bool(np.all(fits & np.greater(exponent, -31)))
+
+
+def shifts_of(exponent: ArrayLike) -> tuple[Array, Array, Array, Array]:
+    """What `round_twice` takes after the mantissa: left, right, and the two `ties`."""
+    left, right = np.maximum(exponent, 0), np.maximum(np.negative(exponent), 0)
+    half = (right > 0) << right
+    return left + 2, right + 1, half + 1, np.maximum(half - 1, 1)
+
+
+def round_twice(
+    k: Builder, a: Value, mantissa: Value, left: Value, right: Value, *ties: Value
+) -> Value:
+    """`quant.rescaling.round_twice` with one shift for both roundings.
+
+    The upper word of 4a · m is the product with one fraction bit. Adding 1 rounds that bit away,
+    and adding 2ⁿ rounds the shift by n that follows; 2 less sends a negative tie downward.
+    `ties` are these sums for either sign, or the first alone if negative results do not matter.
+    """
+    wide = k.value(mantissa, i32, a.lanes).cast(i64)
+    upper = ((a << left).cast(i64) * wide >> 32).cast(i32)
+    return (upper + (k.select(a < 0, ties[1], ties[0]) if ties[1:] else ties[0])) >> right
 
 
 def shift_away(k: Builder, a: Value, bits: Value | int, half: Value | None = None) -> Value:

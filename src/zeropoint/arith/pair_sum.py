@@ -9,8 +9,9 @@ looks out for the odd pair that is left. Where the search fails, the float rule 
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,6 +28,8 @@ _NEAR = 2.0**-10
 _TRIES = 3
 #: Each exception costs three instructions. Code for any scales always pays for the smaller number.
 _MAX_EXCEPTIONS, USUAL_EXCEPTIONS = 5, 2
+#: Another rounding of the sum of two centred codes, which only differs next to a tie.
+Rule: TypeAlias = Callable[[Array, Array], Array]
 
 
 class Fit(NamedTuple):
@@ -61,7 +64,9 @@ def _near_ties(terms: list[Array], steps: range) -> tuple[Array, Array, Array]:
 
 
 @functools.lru_cache(maxsize=256)
-def _fit(ratios: tuple[float, float], zero_points: tuple[int, int], steps: range) -> Fit | None:
+def _fit(
+    ratios: tuple[float, float], zero_points: tuple[int, int], steps: range, rule: Rule | None
+) -> Fit | None:
     if not 2**-6 < max(map(abs, ratios)) < 8:
         return None
     centred = [np.arange(256, dtype=np.float32) - zero_point for zero_point in zero_points]
@@ -69,6 +74,8 @@ def _fit(ratios: tuple[float, float], zero_points: tuple[int, int], steps: range
     q1, q2, wanted = _near_ties(terms, steps)
     if len(wanted) > 2000:
         return None  # Ratios such as ½ give exact ties all over, which go to even.
+    if rule is not None:
+        wanted = rule(q1 - zero_points[0], q2 - zero_points[1])
 
     # No sum may leave int32, and no product the reach of a factor times a multiplier.
     largest = sum(float(np.abs(term).max()) for term in terms)
@@ -97,7 +104,7 @@ def _fit(ratios: tuple[float, float], zero_points: tuple[int, int], steps: range
     return min(fits, key=lambda fit: len(fit.exceptions), default=None)
 
 
-def find_fit(op: Binary, a: Spec, b: Spec, out: Spec) -> Fit | None:
+def find_fit(op: Binary, a: Spec, b: Spec, out: Spec, rule: Rule | None = None) -> Fit | None:
     """Numbers that give exactly the bytes of this add or subtract, if the search finds any."""
     lowest, highest = code_range(out.dtype)
     sign = 1 if op.function == "add" else -1
@@ -105,6 +112,7 @@ def find_fit(op: Binary, a: Spec, b: Spec, out: Spec) -> Fit | None:
         (float(op.ratio(out, a)), sign * float(op.ratio(out, b))),
         (a.zero_point - code_range(a.dtype)[0], b.zero_point - code_range(b.dtype)[0]),
         range(lowest - out.zero_point, highest - out.zero_point + 1),
+        rule,
     )
 
 

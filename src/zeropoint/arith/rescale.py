@@ -9,7 +9,7 @@ from zeropoint.lang import Arguments, Builder, Value, f32, f64, i32, i64, u32, u
 from zeropoint.quant import Array, DType, Rescaling, Spec
 from zeropoint.quant.rescaling import SHORT_LIMIT, shorten, split
 
-from .fixed_point import high_product, shift_away, shift_left
+from .fixed_point import has_room, round_twice, shift_away, shift_left, shifts_of
 
 #: Steps beyond this saturate every code type, and stay exact through `Builder.round`.
 _LIMIT = 2.0**22
@@ -109,7 +109,8 @@ class ByDouble(Rescaler):
         low, high = (half.cast(u64) for half in factors)
         product = k.clamp(sums.cast(f64) * (high << 32 | low).view(f64), -_LIMIT, _LIMIT)
         # Doubling is exact, and truncating then leaves whole halves to round.
-        return self.encode.whole(k, shift_away(k, (product + product).cast(i32), 1))
+        halves = (product + product).cast(i32)
+        return self.encode.whole(k, (halves + 1 + (halves >> 31)) >> 1)
 
 
 @dataclass(frozen=True)
@@ -127,9 +128,19 @@ class RoundingTwice(Rescaler):
         mantissa, right, half, *left = factors
         if sums.dtype != i32:
             sums = k.clamp(sums, 1 - 2**31, 2**31 - 1).cast(i32)
-        high = high_product(k, shift_left(k, sums, left[0]) if left else sums, mantissa)
+        high = k.high_product(shift_left(k, sums, left[0]) if left else sums, mantissa)
         steps = (high + half) >> right if self.rectified else shift_away(k, high, right, half)
         return self.encode.whole(k, steps)
+
+
+@dataclass(frozen=True)
+class RoundingTwiceInOne(Rescaler):
+    """Rule "double" for sums with bits to spare. The factors are those of `round_twice`."""
+
+    encode: Encoder
+
+    def __call__(self, k: Builder, sums: Value, factors: list[Value]) -> Value:
+        return self.encode.whole(k, round_twice(k, sums.cast(i32), *factors))
 
 
 @dataclass(frozen=True)
@@ -158,6 +169,11 @@ def _prepare_exact(
         return Factors(ByShort(encode), (np.asarray(mantissa, i32), np.asarray(shift - 1, i32)))
     mantissa, exponent = split(multiplier)
     left, right = np.maximum(exponent, 0), np.maximum(-exponent, 0)
+    # Arm rounds the product in one instruction, which leaves less to gain.
+    native = rectified and not left.any() and getattr(arguments.target, "arch", "") == "aarch64"
+    if arguments.specialised and has_room(bound, exponent) and not native:
+        numbers = (mantissa, *shifts_of(exponent))[: 4 if rectified else 5]
+        return Factors(RoundingTwiceInOne(encode), tuple(np.asarray(a, i32) for a in numbers))
     arrays = [mantissa, right, (1 << right) >> 1]
     if left.any() or not arguments.specialised:
         arrays.append(left)

@@ -36,9 +36,12 @@ class FixedPoint(Elementwise):
                 self.reject(f"takes codes with one scale or int32, got {x}")
         return super().infer(*inputs)
 
+    def __call__(self, *centred: Array) -> Array:
+        """The steps, before they saturate."""
+        return np.asarray(FORMULAS[self.formula](ARRAYS, *centred, *self.parameters))
+
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
-        operands = (tensor.centred() for tensor in inputs)
-        return saturate(FORMULAS[self.formula](ARRAYS, *operands, *self.parameters), out)
+        return saturate(self(*(tensor.centred() for tensor in inputs)), out)
 
 
 #: The fraction bits of a position in the bilinear resize of signed codes.
@@ -77,7 +80,7 @@ class ExactBilinear(Op):
         if x.dtype.kind == "u":
             one, half = 1, np.float32(0.5 if self.half_pixel else 0)
             step = np.float32(above) / np.float32(below)
-            positions = (np.arange(outputs, dtype=np.float32) + half) * step - half
+            positions: Array = (np.arange(outputs, dtype=np.float32) + half) * step - half
         else:
             one = 1 << POSITION_BITS
             whole_step = (one * above + below // 2) // below

@@ -59,7 +59,7 @@ class Integers(ABC):
         return length + 1
 
 
-class _Arrays(Integers):
+class Arrays(Integers):
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         return np.where(condition, a, b)
 
@@ -73,17 +73,15 @@ class _Arrays(Integers):
         return fixed_point.reciprocal_of_one_plus(a)
 
 
-ARRAYS = _Arrays()
+ARRAYS = Arrays()
 
 
 def _aligned(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     """Bring two inputs to one scale with `headroom` more bits, combine them, and rescale."""
 
     def formula(m: Integers, a: Any, b: Any, headroom: Any, *multipliers: Any) -> Any:
-        left, right = (
-            m.shift_away(m.times(x << headroom, multipliers[i]), -multipliers[i + 1])
-            for x, i in ((a, 0), (b, 2))
-        )
+        left = m.scale(a << headroom, *multipliers[:2])
+        right = m.scale(b << headroom, *multipliers[2:4])
         return m.scale(combine(left, right), *multipliers[4:])
 
     return formula
@@ -160,7 +158,7 @@ def _leading_bits(m: Integers, total: Any) -> Any:
 
 FORMULAS: dict[str, Callable[..., Any]] = {
     "saturate": lambda m, x: x,
-    "halve": lambda m, x: m.shift_away(x, 1),
+    "halve": lambda m, x: (x + 1 + (x >> 31)) >> 1,
     "sum": lambda m, a, b: m.min(m.max(a, -(2**30)), 2**30) + b,
     "difference": lambda m, a, b: a - b,
     "scale": lambda m, x, *multiplier: m.scale(x, *multiplier),

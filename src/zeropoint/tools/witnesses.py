@@ -32,8 +32,8 @@ def other_side(model: Model, inputs: Sequence[Array], against: str) -> tuple[str
         return _from_peer(model, inputs, against)
     if against.lower().endswith(".npz"):
         return against, _from_dump(model, Path(against))
-    option, _, value = against.rpartition("=")
-    option = option or _option_of(value)
+    named, _, value = against.rpartition("=")
+    option = named or _option_of(value)
     if option not in ("arithmetic", "target", "device"):
         raise InvalidValueError(
             f"cannot compare against {against!r}: name {', '.join(_LITERT)}, onnxruntime, a .npz "

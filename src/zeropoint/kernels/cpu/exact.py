@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from zeropoint.arith.exact import mix_corners
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
-from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, i32, i64
-from zeropoint.ops.exact import POSITION_BITS, ExactBilinear
+from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, i32
+from zeropoint.ops.exact import ExactBilinear
 
 from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
@@ -50,19 +51,7 @@ class Bilinear(CpuKernel):
                         for side, horizontal in sides
                         for line, vertical in lines
                     ]
-                    self.y.store(k, self._mix(k, corners), Piece(first + channel, lanes, live))
-
-    def _mix(self, k: CpuBuilder, corners: list[tuple[Value, Value, Value]]) -> Value:
-        codes, weight = self.x.dtype, self.down.weights.dtype
-        if weight.kind == "f":
-            terms = [q.cast(i32).cast(weight) * a * b for q, a, b in corners]
-            return (sum(terms[1:], terms[0]) + 0.5).cast(i32).cast(codes)
-        wide = i32 if codes.itemsize == 1 else i64
-        terms = [q.cast(wide) * (a * b).cast(wide) for q, a, b in corners]
-        total = sum(terms[1:], terms[0])
-        # Taking one from a negative total sends its ties downward.
-        half, sign = 1 << (2 * POSITION_BITS - 1), total >> (8 * wide.itemsize - 1)
-        return ((total + sign + half) >> (2 * POSITION_BITS)).cast(codes)
+                    self.y.store(k, mix_corners(corners), Piece(first + channel, lanes, live))
 
 
 @candidate(ExactBilinear, fuses=in_epilogue)

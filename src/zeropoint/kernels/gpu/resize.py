@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.arith.exact import mix_corners
 from zeropoint.arith.folds import Finish, Rescaled, recoding
 from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, Source, in_epilogue
-from zeropoint.kernels.cpu.exact import Bilinear
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8, u32
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel
@@ -268,7 +267,7 @@ class Corners(InRuns):
             for side, across in zip(*self.columns.pair(column), strict=True)
             for line, down in lines
         ]
-        return Bilinear._mix(SimpleNamespace(x=self.x, down=self.rows), first.k, corners)
+        return mix_corners(corners)
 
 
 @candidate(ExactBilinear, fuses=in_epilogue)

@@ -57,7 +57,7 @@ def _decode(layer: Layer, encodings: Tensor, anchors: Tensor, scales: list[float
         graph.add(Cast(), layer.real(x), dtype=np.float64)
         for x in (encodings, transpose(graph, anchors, (1, 0)))
     )
-    divisors = constant(np.float32(scales).astype(np.float64)[:, None])
+    divisors = constant(np.array(scales, np.float32).astype(np.float64)[:, None])
     moves, growths = split(graph, graph.add(Binary("divide"), encodings, divisors), [2, 2], 1)
     centres, sizes = split(graph, anchors, [2, 2], 0)
     halves = graph.add(Unary("linear", (0.5, 0.0)), sizes)

@@ -17,7 +17,7 @@ from .sparsity import densify
 #: The inputs or outputs of one operator, and other short lists.
 MAX_OPERANDS = 4096
 
-_TYPES = {
+_TYPES: dict[str, DType] = {
     name: np.dtype(name)
     for name in ("float32", "float16", "int64", "int32", "int16", "int8", "uint16", "uint8", "bool")
 } | {"int4": np.dtype("int8"), "complex64": np.dtype("float32"), "resource": np.dtype("uint8")}

@@ -152,9 +152,9 @@ def _slice(layer: Layer) -> Tensor:
     x = layer.input()
     sizes = layer.integers(2, len(x.shape))
     if layer.input(1).data is None and -1 not in sizes:
-        for axis, start in layer.starts(1, x, tuple(sizes)):
-            steps = constant(np.arange(sizes[axis], dtype=start.dtype))
-            x = move(layer.graph, Gather(axis), x, layer.graph.add(Binary("add"), steps, start))
+        for axis, first in layer.starts(1, x, tuple(sizes)):
+            steps = constant(np.arange(sizes[axis], dtype=first.dtype))
+            x = move(layer.graph, Gather(axis), x, layer.graph.add(Binary("add"), steps, first))
         return x
     starts, slices = layer.integers(1, len(x.shape)), []
     if starts[:1] + sizes[:1] == [0, 1]:
@@ -327,11 +327,13 @@ def _embedding_lookup(layer: Layer) -> Tensor:
     if layer.micro:
         layer.no_rule("a table with a scale for each row")
     # Each row has its own scale, which must be looked up with it.
+    scale, zero_point = table.quant.broadcast(len(table.shape))
     codes, scales, zero_points = (
         graph.add(Cast(), graph.add(Gather(0), rows, indices), dtype=np.float32)
         for rows in (
             graph.add(Cast(), table, dtype=table.dtype),
-            *map(constant, table.quant.broadcast(len(table.shape))),
+            constant(scale),
+            constant(zero_point),
         )
     )
     return graph.add(Binary("multiply"), graph.add(Binary("subtract"), codes, zero_points), scales)

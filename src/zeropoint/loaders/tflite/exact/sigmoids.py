@@ -44,13 +44,13 @@ def _interpolate(size: Array, bits: int, beyond: int) -> Array:
 def table_sigmoid(x: Array) -> Array:
     """From steps of 1/(3 · 4096) to 15 fraction bits."""
     upper = (_interpolate(np.abs(x), 9, 65534) + 512) >> 10
-    return np.where(x < 0, 32768 - upper, upper)
+    return np.asarray(np.where(x < 0, 32768 - upper, upper))
 
 
 def table_tanh(x: Array) -> Array:
     """From steps of 1/(3 · 4096) to 15 fraction bits."""
     upper = (_interpolate(np.abs(x), 8, 65535) - 2**23 + 128) >> 8
-    return np.where(x < 0, -upper, upper)
+    return np.asarray(np.sign(x) * upper)
 
 
 def interpolated(

@@ -130,7 +130,7 @@ def softmax(layer: Layer, op: Softmax, x: Tensor) -> Tensor:
     """The result has the usual quantization, whatever the file says."""
     graph, dtype = layer.graph, layer.out.dtype
     lowest, highest = code_range(dtype)
-    if x.quant is None or (x.dtype != dtype and (x.dtype.itemsize, dtype) != (1, np.int16)):
+    if x.quant is None or not (x.dtype == dtype or (x.dtype.itemsize == 1 and dtype == np.int16)):
         layer.no_rule(f"{x.dtype} to {dtype}")
     if x.shape[-1] >= 2**SUM_SHIFT:
         layer.no_rule(f"rows of {x.shape[-1]} elements")

@@ -4,6 +4,7 @@ A rule gives steps from the output's zero point, for centred codes `v`.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -34,7 +35,7 @@ def unary(layer: Layer, op: Unary, x: Tensor) -> Tensor:
         return _quantize(layer, x)
     if x.spec.per_channel:
         layer.no_rule("per-channel codes")
-    return lookup(layer, x, lambda v: _steps(layer, op, x.spec, v), op.name)
+    return lookup(layer, x, lambda v: np.asarray(_steps(layer, op, x.spec, v)), op.name)
 
 
 def _quantize(layer: Layer, x: Tensor) -> Tensor:
@@ -52,7 +53,7 @@ def _quantize(layer: Layer, x: Tensor) -> Tensor:
 def bounds(lowest: float, highest: float, out: Spec) -> Array:
     """The steps at which an activation clips."""
     with np.errstate(all="ignore"):
-        steps = np.clip(_F32([lowest, highest]) / _F32(out.scale), -(2**20), 2**20)
+        steps = np.clip(np.array([lowest, highest], _F32) / _F32(out.scale), -(2**20), 2**20)
     return round_away(steps).astype(np.int64)
 
 
@@ -60,7 +61,7 @@ def _scaled(v: Array, multiplier: float) -> Array:
     return round_twice(v, *split(multiplier))
 
 
-def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
+def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Any:
     function, out, wide = op.function, layer.out, x.dtype.itemsize == 2
     ratio = x.scale / out.scale
     if function == "requantize":
@@ -69,7 +70,8 @@ def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
         if layer.micro and op.parameters == (0, 6):
             # Micro clips the codes under the input's quantization, and copies them.
             return np.clip(v, *bounds(0, 6, x)) + (x.zero_point - out.zero_point)
-        return np.clip(_scaled(v, ratio), *bounds(*op.parameters, out))
+        lowest, highest = op.parameters
+        return np.clip(_scaled(v, ratio), *bounds(lowest, highest, out))
     if function == "abs":
         return _scaled(np.abs(v), ratio)
     if function == "negative" and not layer.micro and x.dtype.kind == "i":
@@ -100,7 +102,7 @@ def _steps(layer: Layer, op: Unary, x: Spec, v: Array) -> Array:
 
 def _wide_table(function: str, v: Array, x: Spec, out: Spec) -> Array:
     """Where a function has no value, the table holds an end of the output's range."""
-    ends = _F32([-32768, 32767])
+    ends = np.array([-32768, 32767], _F32)
     lowest, highest = ends * _F32(out.scale)
 
     def sample(t: Array) -> Array:
@@ -163,7 +165,8 @@ def _micro_sigmoid(function: str, v: Array, x: Spec, out: Spec) -> Array:
         codes = shift_away(sigmoids.series_tanh(t, 27, 31), 24)
     radius = np.floor(15 * 2.0 ** (27 - exponent))
     lowest, highest = code_range(out.dtype)
-    return np.select([v <= -radius, v >= radius], [lowest, highest], codes) - int(out.zero_point)
+    codes = np.select([v <= -radius, v >= radius], [lowest, highest], codes)
+    return np.asarray(codes - out.zero_point)
 
 
 def _wide_sigmoid(function: str, v: Array, x: Spec) -> Array:
