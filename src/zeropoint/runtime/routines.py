@@ -9,8 +9,10 @@ from zeropoint.quant import DType
 
 from .records import LINE, Call, Job, Mailbox, Parameter, Pool
 
-#: Spins before a thread takes over another's unclaimed item, and before it yields its core.
+#: Spins before a thread takes over another's unclaimed item, and before a worker yields its core.
 _PATIENCE, _COURTESY = 48, 512
+#: Spins before the caller yields. If a stranger gets its core, the run loses a whole time slice.
+_ENDURANCE = 8192
 #: Spins before an idle worker sleeps.
 _VIGIL = 2048
 
@@ -49,7 +51,7 @@ def _make_calls(k: CpuBuilder, job: Pointer, bases: Pointer, start: Value, stop:
 def _relax(k: CpuBuilder, job: Pointer, spins: Value) -> Value:
     """One round of waiting. It lets a thread that has no core of its own have this one."""
     k.pause()
-    with k.when(spins > _COURTESY):
+    with k.when(spins > _ENDURANCE):
         k.call(job.load(Job.YIELD))
     return spins + 1
 
