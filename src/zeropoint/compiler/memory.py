@@ -1,5 +1,6 @@
 """Lay out a program's memory: one block of constants, and one arena for all that is between."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -42,6 +43,47 @@ class Constants:
             np.ndarray(array.shape, array.dtype, block, offset)[...] = array
 
 
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, stop in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+class _Occupancy:
+    """The bytes in use over time, in a binary tree of periods, so that long lives cost little."""
+
+    def __init__(self, steps: int) -> None:
+        self._leaves = 1 << steps.bit_length()
+        #: Per period, the spans that are in use for all of it, and for a part of it.
+        self._throughout: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._at_times: dict[int, list[tuple[int, int]]] = defaultdict(list)
+
+    def _periods(self, life: range) -> tuple[list[int], set[int]]:
+        """The fewest periods that make up the life, and the longer ones that contain these."""
+        parts, low, high = [], self._leaves + life.start, self._leaves + life.stop
+        while low < high:
+            parts += [low] * (low % 2) + [high - 1] * (high % 2)
+            low, high = (low + 1) // 2, high // 2
+        return parts, {part >> up for part in parts for up in range(1, part.bit_length())}
+
+    def during(self, life: range) -> list[tuple[int, int]]:
+        parts, around = self._periods(life)
+        lists = [self._throughout[p] for p in (*parts, *around)] + [
+            self._at_times[p] for p in parts
+        ]
+        return sorted(chain.from_iterable(lists))
+
+    def add(self, life: range, span: tuple[int, int]) -> None:
+        parts, around = self._periods(life)
+        for spans, periods in ((self._throughout, parts), (self._at_times, around)):
+            for period in periods:
+                spans[period] = _merged([*spans[period], span])
+
+
 def plan_arena(
     uses: Iterable[Iterable[Tensor]],
     size_of: Callable[[Tensor], int] = lambda tensor: tensor.spec.nbytes,
@@ -55,15 +97,14 @@ def plan_arena(
     for step, tensors in enumerate(uses):
         for tensor in tensors:
             lives[tensor] = range(lives[tensor].start if tensor in lives else step, step + 1)
-    taken: dict[int, list[tuple[int, int]]] = {}
+    taken = _Occupancy(max((life.stop for life in lives.values()), default=0))
     offsets, total = {}, 0
     for tensor in sorted(lives, key=size_of, reverse=True):
         size, offset = round_up(size_of(tensor), ALIGNMENT), 0
-        for start, stop in sorted({span for step in lives[tensor] for span in taken.get(step, ())}):
+        for start, stop in taken.during(lives[tensor]):
             if offset + size <= start:
                 break
             offset = max(offset, stop)
-        for step in lives[tensor]:
-            taken.setdefault(step, []).append((offset, offset + size))
+        taken.add(lives[tensor], (offset, offset + size))
         offsets[tensor], total = offset, max(total, offset + size)
     return offsets, total
