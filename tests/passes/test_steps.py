@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
+from tests.kernels.test_conv import SAME, add_conv
 from tests.support import check_kernels, new_input, random_array
+from zeropoint.compiler import cpu
+from zeropoint.compiler.chains import Chain
 from zeropoint.ir import Graph, constant
 from zeropoint.ops import movement
+from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Binary, Cast, Unary
 from zeropoint.ops.matmul import MatMul
 from zeropoint.ops.reduce import Reduce
@@ -51,3 +55,22 @@ def test_heads_are_merged_by_one_copy(target, rng):
     merged = movement.reshape(graph, movement.transpose(graph, heads, (0, 2, 1, 3)), (1, 10, 24))
     graph.outputs = [graph.add(Reduce("max", (0, 1, 2)), merged), merged]
     assert [step.nodes for step in check_kernels(graph, target, rng)] == [("transpose",), ("max",)]
+
+
+@pytest.mark.parametrize("bands", [2, 5])
+@pytest.mark.parametrize("shape", [(1, 3, 60, 101), (2, 3, 26, 64)])
+def test_movement_runs_band_by_band_with_its_neighbours(shape, bands, target, rng, monkeypatch):
+    def one_chain(links, *_):
+        assert all(launch.ordered for link in links for launch in link.launches)
+        return [Chain(range(len(links)), bands)]
+
+    graph = Graph()
+    x = new_input(graph, shape, np.uint8, Quantization(0.02, 128))
+    x = add_conv(graph, rng, movement.transpose(graph, x, (0, 2, 3, 1)), 24, (1, 1), Conv())
+    left, right = movement.split(graph, x, [4, 20], 3)
+    right = add_conv(graph, rng, right, 20, (3, 3), Conv(padding=SAME, groups=20))
+    x = movement.depth_to_space(graph, movement.concatenate(graph, [left, right], 3), (2, 2))
+    graph.outputs = [add_conv(graph, rng, x, 5, (3, 3), Conv(padding=SAME))]
+    monkeypatch.setattr(cpu, "find_chains", one_chain)
+    steps = check_kernels(graph, target, rng, threads=2)
+    assert {"move_strided", "shuffle_channels"} <= {step.kernel for step in steps}

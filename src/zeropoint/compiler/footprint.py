@@ -10,7 +10,8 @@ from zeropoint.kernels.site import Site
 from zeropoint.lang import ceil_div
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Elementwise
-from zeropoint.ops.movement import Concat, Gather, Pad, Reshape, Transpose
+from zeropoint.ops.layout import Shuffle, layout_of
+from zeropoint.ops.movement import Concat, Gather, Pad, Reshape
 from zeropoint.ops.pool import Windowed
 from zeropoint.ops.reduce import Reduce
 from zeropoint.ops.resize import Resize
@@ -70,6 +71,8 @@ def _footprint(node: Node, tensor: Tensor) -> Footprint:
             return Footprint(tensor, math.prod(shape[:3]))
         rows = shape[1], tensor.shape[1], op.stride[0], op.padding[0][0]
         return Footprint(tensor, shape[0], *rows, extent(window[0], op.dilation[0]))
+    if not isinstance(op, Reshape) and (layout := layout_of(node)) is not None:
+        return Footprint(tensor, layout.slabs(tensor.spec.size))
     return Footprint(tensor, math.prod(shape[: _independent_axes(node, tensor)]))
 
 
@@ -92,8 +95,8 @@ def _independent_axes(node: Node, tensor: Tensor) -> int:
             return op.axis % rank
         case Gather() if node.inputs[1].data is not None:
             return op.axis % rank
-        case Transpose():
-            return leading(*(axis == i for i, axis in enumerate(op.axes)))
+        case Shuffle():
+            return rank - 1
         case Pad():
             return leading(*(width == (0, 0) for width in op.widths))
         case Resize():

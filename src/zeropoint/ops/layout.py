@@ -93,6 +93,11 @@ class Layout:
         row = Layout.of(axes[1], self.offset)
         return row if row.fits(width) else None
 
+    def slabs(self, source_size: int) -> int:
+        """How many equal parts of the result each come from the same part of the source."""
+        count = self.digits[0].size if self.digits else 1
+        return count if self.within_rows(count, source_size) else 1
+
     def places(self) -> Array:
         """Each element's index in the source."""
         places = np.array([self.offset])
@@ -184,12 +189,6 @@ class Strided(Movement):
         if not self.layout.fits(x.size) or self.layout.size != math.prod(self.shape):
             self.reject(f"{self.layout} does not take shape {self.shape} from {x.shape}")
         return self.shape
-
-    def independent_axes(self, source_size: int) -> int:
-        """How many leading axes divide the result and the source into the same slabs."""
-        counts = range(len(self.shape), 0, -1)
-        slabs = {count: math.prod(self.shape[:count]) for count in counts}
-        return next((n for n in counts if self.layout.within_rows(slabs[n], source_size)), 0)
 
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         flat = np.ascontiguousarray(inputs[0].values).reshape(-1)[self.layout.offset :]

@@ -10,7 +10,7 @@ import numpy as np
 
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, round_up
-from zeropoint.ops.layout import Layout
+from zeropoint.ops.layout import Digit, Layout
 from zeropoint.quant import Array, Shape
 
 from .blocks import (
@@ -29,6 +29,8 @@ from .launch import Launch
 
 #: One unit of work moves about this many bytes, which stay in the first-level cache.
 _UNIT_BYTES = 8192
+#: A result that is written in order comes in slabs of at least these bytes, and at most so many.
+_SLAB_BYTES, _MOST_SLABS = 2048, 1 << 16
 #: A pattern may span this many registers to end on a register's boundary.
 _PATTERN_REGISTERS = 4
 
@@ -67,7 +69,7 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True)
 class Move(CpuKernel):
-    """Rows are units of work, each a rectangle of blocks: some lines, and a chunk along them.
+    """A unit of work is a rectangle of blocks: some lines, and a chunk along them.
 
     Sizes and strides are data, so that boxes of any rank and shape share their code.
     """
@@ -84,9 +86,10 @@ class Move(CpuKernel):
     rank: Value
     #: The offsets in the source and the result, and the positions along and across the lines.
     origin: tuple[Value, ...]
+    units_per_row: Value
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
-        with k.loop(*rows) as unit:
+        with k.loop(rows.start * self.units_per_row, rows.stop * self.units_per_row) as unit:
             rest, sums = k.var(unit), [k.var(start) for start in self.origin]
             with k.loop(self.rank) as row:
                 size, *amounts = (self.digits.load(row * 5 + i) for i in range(5))
@@ -125,13 +128,28 @@ class Plan(NamedTuple):
     height: int = 1
     others: Sequence[Axis] = ()
 
+    def cycles(self, size: int, y: Epilogue) -> float:
+        return size * (self.cost + len(y.stages) / 16)
 
-def launch(site: Site[Any], y: Epilogue, plan: Plan, size: int, source: int, target: int) -> Launch:
-    """Move `size` elements, starting from these offsets."""
+
+def _launch(
+    site: Site[Any],
+    y: Epilogue,
+    plan: Plan,
+    size: int,
+    corner: tuple[int, int],
+    slabs: Sequence[Axis],
+) -> Launch:
+    """Move `size` elements from these offsets on, once for each of the `slabs`.
+
+    If there are slabs, they are the launch's rows. Otherwise each unit of work is one.
+    """
     others, across = list(plan.others), plan.across
     per_step = size // (plan.length * across.size * math.prod(axis.size for axis in others))
     budget = max(_UNIT_BYTES // (per_step * site.output.dtype.itemsize), 1)
-    chunk = round_up(min(plan.length, ceil_div(budget, 4 * plan.height)), plan.step)
+    # Lines that interleave in the source go together, while it is in the cache.
+    together = 4 * plan.height if 0 < abs(across.source) < plan.length or plan.height > 1 else 1
+    chunk = round_up(min(plan.length, ceil_div(budget, together)), plan.step)
     lines = round_up(ceil_div(budget, chunk), plan.height)
     # The axes with short strides go fastest, since their elements share cache lines.
     others.sort(key=lambda axis: min(abs(axis.source), axis.target))
@@ -142,6 +160,8 @@ def launch(site: Site[Any], y: Epilogue, plan: Plan, size: int, source: int, tar
     digits = [(*axis, 0, 0) for axis in others]
     near = sum(axis.target < across.target * lines for axis in others)
     digits = [row for row in (*digits[:near], *chunks, *digits[near:]) if row[0] > 1]
+    units, repeats = math.prod(row[0] for row in digits), math.prod(axis.size for axis in slabs)
+    digits += [(*axis, 0, 0) for axis in reversed(slabs)]
 
     def sweep(length: int, step: int, chunk: int, may_vanish: bool) -> Sweep:
         single = length == step and may_vanish
@@ -156,10 +176,11 @@ def launch(site: Site[Any], y: Epilogue, plan: Plan, size: int, source: int, tar
         (site.scalar(across.source), site.scalar(across.target)),
         site.constant(np.array(digits, np.int64)),
         site.scalar(len(digits)),
-        tuple(map(site.scalar, (source, target, 0, 0))),
+        tuple(map(site.scalar, (*corner, 0, 0))),
+        site.scalar(units if slabs else 1),
     )
-    cycles = size * (plan.cost + len(y.stages) / 16)
-    return Launch(kernel, math.prod(row[0] for row in digits), cycles)
+    cycles = plan.cycles(size * repeats, y)
+    return Launch(kernel, repeats if slabs else units, cycles, ordered=bool(slabs))
 
 
 def _assumed(site: Site[Any], size: int, channels: Shape) -> int:
@@ -280,11 +301,9 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
     return merged if merged and merged[-1].target == 1 else [*merged, Axis(1, 1, 1)]
 
 
-def move_box(
-    site: Site[Any], y: Epilogue, x: Pointer, axes: Sequence[Axis], source: int = 0, target: int = 0
-) -> Launch:
-    """Move the box that starts at these offsets, by whichever block should be fastest."""
-    axes = _merged(axes)
+def _best_plan(site: Site[Any], x: Pointer, axes: Sequence[Axis]) -> tuple[float, Plan]:
+    """Whichever block should be fastest, and its cycles per element."""
+    axes, size = _merged(axes), math.prod(axis.size for axis in axes)
 
     def cost(plan: Plan) -> float:
         """Count the elements that are moved twice, and what it takes to start a line."""
@@ -296,6 +315,34 @@ def move_box(
         per_line = size / (plan.across.size * math.prod(axis.size for axis in plan.others))
         return plan.cost * repeats + 2 / (per_line * plan.height)
 
-    size = math.prod(axis.size for axis in axes)
     plans = *_patterns(site, x, axes), *_tile(site, x, axes), _elements(site, x, axes)
-    return launch(site, y, min(plans, key=cost), size, source, target)
+    return min(((cost(plan), plan) for plan in plans), key=lambda pair: pair[0])
+
+
+def move_box(
+    site: Site[Any], y: Epilogue, x: Pointer, axes: Sequence[Axis], source: int = 0, target: int = 0
+) -> Launch:
+    """Move the box that starts at these offsets."""
+    size = math.prod(axis.size for axis in axes)
+    return _launch(site, y, _best_plan(site, x, axes)[1], size, (source, target), ())
+
+
+def move_layout(site: Site[Any], y: Epilogue, x: Pointer, layout: Layout) -> Launch:
+    """Fill the whole result: in order, so that the step can join a chain, if that costs little."""
+
+    def axes_of(digits: Sequence[Digit], unit: int = 1) -> list[Axis]:
+        sizes = [digit.size for digit in digits]
+        return [Axis(*digit, unit * math.prod(sizes[i + 1 :])) for i, digit in enumerate(digits)]
+
+    out, corner = site.output.spec, (layout.offset, 0)
+    cost, plan = _best_plan(site, x, axes_of(layout.digits))
+    rows = math.prod(out.shape[:2])
+    most = min(out.nbytes // _SLAB_BYTES, rows, _MOST_SLABS) if site.specialised else 0
+    for count in range(most, max(most // 8, 1), -1):
+        parts = None if rows % count else layout.split((count, out.size // count))
+        if parts is not None:
+            slab_cost, slab = _best_plan(site, x, axes_of(parts[1]))
+            if slab_cost <= 1.2 * cost:
+                size = out.size // count
+                return _launch(site, y, slab, size, corner, axes_of(parts[0], size))
+    return _launch(site, y, plan, out.size, corner, ())

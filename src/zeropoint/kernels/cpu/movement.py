@@ -15,8 +15,8 @@ from zeropoint.ops.layout import ROW_LOADS, Shuffle, layout_of, picks_of
 from zeropoint.ops.movement import Concat, Gather, Gathering, Movement, Pad
 from zeropoint.quant import Shape
 
-from .blocks import Stream, power_below
-from .boxes import Axis, launch, move_box, pattern_plan
+from .blocks import Block, Place, Stream, power_below
+from .boxes import Axis, move_box, move_layout, pattern_plan
 from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 
@@ -53,6 +53,26 @@ def _has_short_rows(site: Site[Movement]) -> bool:
     return site.output.spec.size > len(shuffle.picks) and shuffle.loads(register) <= ROW_LOADS
 
 
+@dataclass(frozen=True)
+class ShuffleRows(CpuKernel):
+    """The block moves `step` rows. If `ragged`, the last may lack some."""
+
+    block: Block
+    y: Epilogue
+    step: int
+    ragged: bool
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        zero = k.value(0, k.index)
+        if not self.ragged:
+            with k.loop(*rows, self.step) as row:
+                self.block.move(k, self.y, Place(zero, zero, row))
+            return
+        for first, count in k.strides(*rows, self.step):
+            place = Place(zero, zero, k.value(first, k.index), self.step - count)
+            self.block.move(k, self.y, place)
+
+
 @candidate(Movement, when=_has_short_rows, fuses=_fuses)
 def shuffle_channels(site: Site[Movement]) -> Launch:
     """Every row is the same shuffle of its sources' rows, done in registers."""
@@ -62,7 +82,9 @@ def shuffle_channels(site: Site[Movement]) -> Launch:
     streams = [Stream(_carried(site.read(x)), x.spec.size // shuffle.rows) for x in shuffle.sources]
     streams.append(Stream(_carried(site.constant(np.array([out.zero_point], out.dtype))), 0))
     plan = pattern_plan(site, streams, *shuffle.located(), shuffle.rows)
-    return launch(site, _epilogue(site), plan, out.size, 0, 0)
+    y, ragged = _epilogue(site), not site.specialised or shuffle.rows % plan.step > 0
+    kernel = ShuffleRows(plan.block, y, plan.step, ragged and plan.step > 1)
+    return Launch(kernel, shuffle.rows, plan.cycles(out.size, y), grain=plan.step, ordered=True)
 
 
 @candidate(Movement, when=lambda site: layout_of(site.node) is not None, fuses=_fuses)
@@ -70,9 +92,7 @@ def move_strided(site: Site[Movement]) -> Launch:
     """One pass, by copies, shuffles or transposed tiles as the strides suit."""
     layout = layout_of(site.node)
     assert layout is not None
-    targets = _strides(tuple(digit.size for digit in layout.digits))
-    axes = [Axis(*digit, target) for digit, target in zip(layout.digits, targets, strict=True)]
-    return move_box(site, _epilogue(site), _carried(site.read(site.inputs[0])), axes, layout.offset)
+    return move_layout(site, _epilogue(site), _carried(site.read(site.inputs[0])), layout)
 
 
 @candidate(Concat, fuses=_fuses)
