@@ -57,7 +57,7 @@ def test_dense_convolution(gpu, rng, case):
 @pytest.mark.parametrize("kernel", ["conv_tensor_cores", "conv_dot4"])
 @pytest.mark.parametrize("tiling", [(1, 2, 4), (2, 4, 1, 4, False, 2), (1, 1, 2, 2, False)])
 def test_any_tiling_gives_the_same_bytes(gpu, rng, monkeypatch, kernel, tiling):
-    monkeypatch.setattr(conv, "choose_tiling", lambda site, engine: conv.Tiling(*tiling))
+    monkeypatch.setattr(conv, "choose_tiling", lambda *_: conv.Tiling(*tiling))
     if kernel == "conv_dot4" or gpu.target.tensor_cores:
         graph = layer(rng, (2, 7, 5, 40), 44, (3, 3), Conv(padding=SAME), np.int8, np.uint8)
         assert check(graph, gpu, rng, kernel=kernel) == [kernel]

@@ -159,6 +159,8 @@ def _scaled(op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> St
     by_floats = ScaledStage.of(op, a, b, out, arguments)
     if op.function not in ("add", "subtract") or any(dtype.itemsize > 1 for dtype, _ in kinds):
         return by_floats
+    if Abilities.of(arguments).vector_bytes < 16:
+        return by_floats
     fit = find_fit(op, a, b, out) if arguments.specialised or out.size >= _WORTH_FITTING else None
     if arguments.specialised:
         return PairSumStage.of(fit, a, b, out, arguments) if fit else by_floats

@@ -185,7 +185,7 @@ class OpenClBuilder(GpuBuilder):
             return self._wrap(dtype, [self._as(dtype, lane) for lane in value.handle])
         narrow, wide = sorted((unsigned(source), unsigned(dtype)), key=lambda t: t.itemsize)
         ratio, bits = wide.itemsize // narrow.itemsize, value.view(unsigned(source)).handle
-        lanes = []
+        lanes: list[str] = []
         if source.itemsize > dtype.itemsize:
             for whole in bits:
                 shifts = range(0, 8 * wide.itemsize, 8 * narrow.itemsize)
@@ -220,9 +220,8 @@ class OpenClBuilder(GpuBuilder):
         operands = self._match(*values)
         dtype = operands[0].dtype
         if function == "fabs":
-            return (operands[0].view(unsigned(dtype)) & 2 ** (8 * dtype.itemsize - 1) - 1).view(
-                dtype
-            )
+            magnitude = (1 << 8 * dtype.itemsize - 1) - 1
+            return (operands[0].view(unsigned(dtype)) & magnitude).view(dtype)
         if dtype == f16:
             return self.math(function, *(value.cast(f32) for value in operands)).cast(f16)
         return self._exactly(function, f"{function}({', '.join(['{}'] * len(values))})", *operands)

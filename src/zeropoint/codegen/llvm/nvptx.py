@@ -179,7 +179,7 @@ def _machine(capability: int) -> Any:
     binding.initialize_all_asmprinters()
     level = max(known for known in _CAPABILITIES if known <= max(capability, _BASELINE))
     return binding.Target.from_triple(_TRIPLE).create_target_machine(
-        cpu=f"sm_{level}", features="+ptx78", opt=2
+        cpu=f"sm_{level}", features="+ptx80" if level >= 90 else "+ptx71", opt=2
     )
 
 

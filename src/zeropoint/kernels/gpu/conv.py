@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,15 +23,15 @@ from zeropoint.kernels.cpu.conv_filters import (
 )
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div, i8, i32, round_up, u32
-from zeropoint.lang.gpu import WARP, WIDEST, GpuBuilder, GpuKernel, both
+from zeropoint.lang import Pointer, Size, Value, ceil_div, i8, i32, round_up
+from zeropoint.lang.gpu import WARP, WIDEST, GpuBuilder, GpuKernel
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 
 from .engines import BLOCK_COLUMNS, BLOCK_ROWS, QUARTERS, Dots, Engine, Tiles
-from .indexing import Extent, Grid
+from .indexing import Extent
 from .launch import Launch
-from .window import Axis, axes_of
+from .patches import Origin, Patches, can_widen, widen
 
 #: A sum of up to this many steps is unrolled, so that all its loads are under way at once.
 _UNROLLED = 4
@@ -39,66 +39,6 @@ _UNROLLED = 4
 
 #: One step's bytes of each pixel, and of each block of filters.
 Operands = tuple[list[Value], list[Value]]
-
-
-class Origin(NamedTuple):
-    """The first tap of one result's window."""
-
-    pointer: Pointer
-    top: Value
-    left: Value
-
-
-@dataclass(frozen=True)
-class Patches:
-    """The left matrix: for each result pixel, the bytes of its window in HWC order."""
-
-    x: Pointer
-    #: The code of real zero in each byte of a word.
-    fill: Value | int
-    #: The result's [batch, height, width]; just one axis if pixels map to pixels.
-    pixels: Grid
-    axes: tuple[Axis, Axis]
-    channels: int
-    #: The channels of one group.
-    depth: int
-
-    @property
-    def terms(self) -> int:
-        return self.axes[0].taps * self.axes[1].taps * self.depth
-
-    def locate(self, k: GpuBuilder, pixel: Value, channel: Size) -> Origin:
-        """A tile that overhangs the last pixel computes that one again."""
-        pixel = k.min(pixel, self.pixels.count - 1)
-        top = left = pixel
-        if self.pixels.inner:
-            (image, row, column), (rows, columns) = self.pixels.unravel(pixel), self.axes
-            top, left = rows.start(row), columns.start(column)
-            pixel = (image * rows.inputs + top) * columns.inputs + left
-        return Origin(self.x + (pixel * self.channels + channel), top, left)
-
-    def load(
-        self, k: GpuBuilder, origins: list[Origin], first: Value, count: int, overhangs: bool
-    ) -> list[Value]:
-        """`count` terms of each window. If the step `overhangs`, terms past the end are padding."""
-        rows, columns = self.axes
-        unit = math.gcd(self.depth, count)
-        fill = k.value(self.fill, u32).repeat(ceil_div(unit, 4)).view(self.x.dtype)[:unit]
-        parts: list[list[Value]] = [[] for _ in origins]
-        for start in range(0, count, unit):
-            term = offset = first + start
-            down: Size = 0
-            across: Size = 0
-            if self.terms > self.depth:
-                tap, channel = Extent(self.depth).split(term)
-                row, column = Extent(columns.taps).split(tap)
-                down, across = row * rows.dilation, column * columns.dilation
-                offset = (down * columns.inputs + across) * self.channels + channel
-            exists = term < self.terms if overhangs else True
-            for part, origin in zip(parts, origins, strict=True):
-                inside = rows.holds(origin.top + down), columns.holds(origin.left + across)
-                part.append(k.load_if(both(exists, *inside), origin.pointer + offset, fill))
-        return [k.concat(part) for part in parts]
 
 
 class Tiling(NamedTuple):
@@ -161,10 +101,13 @@ class Product(GpuKernel):
 
         mine = panel * tiling.filters + quarter * lanes
         bias = self.bias.load(mine, lanes)
-        factors = [factor.load(mine, lanes) for factor in self.factors]
+        # A lazy load waits for the end of the sums, and leaves its registers to them.
+        loads = (factor.load(mine, lanes) for factor in self.factors)
+        early = list(loads) if self.steps == tiling.parts * tiling.unroll else []
         origins = [self.patches.locate(k, p, group * self.patches.depth) for p in pixels]
         start = bias if tiling.parts == 1 else k.select(part.eq(0), bias, 0)
         sums: Iterable[Value] = self._accumulate(k, origins, start, panel, part, lane)
+        factors = [*early, *loads]
         if self.remainders is not None:
             remainders = self.remainders.load(mine, lanes)
             sums = (row[:lanes] + row[lanes] * remainders for row in sums)
@@ -240,9 +183,11 @@ class Product(GpuKernel):
                 for i, row in enumerate(rows):
                     row.set(k.concat(added(i, row.get().split(4), operands)))
             blocks = (row.get().split(4) for row in rows)
-        for totals in blocks:
-            for half in (0, 2):
-                yield k.concat([total[half : half + 2] for total in totals])
+        return (
+            k.concat([total[half : half + 2] for total in totals])
+            for totals in blocks
+            for half in (0, 2)
+        )
 
 
 def byte_filters(site: Site[Conv]) -> Filters:
@@ -250,29 +195,22 @@ def byte_filters(site: Site[Conv]) -> Filters:
     return prepare_filters(site, replace(site.target.dot, activation=site.inputs[0].dtype))
 
 
-def padding_word(site: Site[Any], filters: Filters) -> Value | int:
-    return site.offset(filters.padding % 256 * 0x01010101, u32)
-
-
 def multiplies_bytes(site: Site[Conv]) -> bool:
-    return has_constant_filters(site) and choose_dot(site) == site.target.dot
+    return has_constant_filters(site) and bool(choose_dot(site) == site.target.dot)
 
 
-def choose_tiling(site: Site[Conv], engine: Engine) -> Tiling:
+def choose_tiling(site: Site[Conv], engine: Engine, steps: int) -> Tiling:
     """The largest tile that wastes little and still gives every core several warps."""
-    count, *window = site.inputs[1].shape
-    filters, steps = count // site.op.groups, ceil_div(math.prod(window), engine.step)
-    warps = min(4, site.target.threads // WARP)
+    count = site.inputs[1].shape[0]
+    filters, warps = count // site.op.groups, min(4, site.target.threads // WARP)
     widest = 8 if isinstance(engine, Tiles) and round_up(filters, 64) < 1.2 * filters else 4
     across = min(widest, 1 << (ceil_div(filters, BLOCK_COLUMNS) - 1).bit_length())
     tiling = Tiling(2, across, warps=warps)
-    if not site.specialised:
-        return tiling
     pixels, wanted = site.output.spec.size // count, 8 * site.target.cores
 
     def starved(t: Tiling) -> bool:
         tiles = ceil_div(pixels, t.pixels) * ceil_div(filters, t.filters) * site.op.groups
-        return tiles * t.parts < wanted
+        return site.specialised and tiles * t.parts < wanted
 
     if starved(tiling):
         tiling = tiling._replace(down=1)
@@ -280,69 +218,62 @@ def choose_tiling(site: Site[Conv], engine: Engine) -> Tiling:
         tiling = tiling._replace(across=tiling.across // 2)
     while starved(tiling) and tiling.parts < warps and steps > _UNROLLED * tiling.parts:
         tiling = tiling._replace(parts=2 * tiling.parts)
-    return tiling
+    turns = ceil_div(steps, tiling.parts)
+    short = turns <= _UNROLLED and (site.inputs[1].shape[3] % 4 == 0 or turns == 1)
+    return tiling._replace(unroll=turns if short else 1)
 
 
-def plan(site: Site[Conv], kind: type[Tiles | Dots]) -> Launch:
-    op, x, (count, height, width, depth) = site.op, site.inputs[0], site.inputs[1].shape
-    groups, filters, terms = op.groups, count // op.groups, height * width * depth
+def should_widen(site: Site[Conv]) -> bool:
+    """The extra launch pays where a window has many bytes."""
+    return can_widen(site) and math.prod(site.inputs[1].shape[1:]) > 32
+
+
+def plan(site: Site[Conv], kind: type[Tiles | Dots]) -> list[Launch]:
+    prepared, launches = byte_filters(site), []
+    patches, centred = Patches.of(site), prepared.centred()
+    if should_widen(site):
+        launch, patches, centred = widen(site, centred)
+        launches.append(launch)
+    groups, filters, terms = site.op.groups, len(centred) // site.op.groups, patches.terms
     engine = kind(next((share for share in (4, 8) if kind(share).step >= terms), WIDEST))
-    tiling = choose_tiling(site, engine)
-    steps = round_up(ceil_div(terms, engine.step), tiling.parts)
-    if steps // tiling.parts <= _UNROLLED and (depth % 4 == 0 or terms <= 32):
-        tiling = tiling._replace(unroll=steps // tiling.parts)
-    tiling = tiling._replace(unroll=math.gcd(tiling.unroll, steps // tiling.parts))
+    tiling = choose_tiling(site, engine, ceil_div(terms, engine.step))
+    steps = round_up(ceil_div(terms, engine.step), tiling.parts * tiling.unroll)
     padded = round_up(filters, tiling.filters)
 
-    def per_filter(values: Array) -> Pointer:
-        return site.constant(
-            np.pad(values.reshape(groups, filters), ((0, 0), (0, padded - filters)))
-        )
+    def per_filter(values: Array) -> Array:
+        grouped = values.reshape(groups, filters, -1)
+        return np.pad(grouped, ((0, 0), (0, padded - filters), (0, 0)))
 
-    prepared = byte_filters(site)
-    weights, remainders = prepared.operand()
-    matrix = np.zeros((groups, padded, steps * engine.step), np.int8)
-    matrix[:, :filters, :terms] = weights.reshape(groups, filters, terms)
+    remainders = prepared.operand()[1].astype(np.int32)
+    matrix = np.pad(centred.reshape(-1, terms), ((0, 0), (0, steps * engine.step - terms)))
+    matrix = per_filter((matrix - remainders[:, None].astype(matrix.dtype)).astype(np.int8))
     blocks = matrix.reshape(-1, QUARTERS, tiling.across, 2, steps, engine.step)
-    # The terms that fill up the last step read as padding, which the sum of codes takes in.
-    surplus = remainders * prepared.padding * (steps * engine.step - terms)
-
-    shape = site.output.shape[:3]
-    pointwise = (height, width, *op.stride) == (1, 1, 1, 1) and not np.any(op.padding)
-    patches = Patches(
-        site.read(x),
-        padding_word(site, prepared),
-        Grid.of(site, [math.prod(shape)] if pointwise else shape),
-        axes_of(site, (height, width)),
-        x.shape[3],
-        depth,
-    )
     kernel = Product(
         patches,
         engine,
         tiling,
         site.constant(engine.pack(blocks.transpose(0, 4, 2, 1, 3, 5))),
         steps,
-        per_filter((prepared.bias - surplus).astype(np.int32)),
-        tuple(map(per_filter, prepared.factors.arrays)),
-        per_filter(remainders.astype(np.int32)) if remainders.any() else None,
+        site.constant(per_filter(prepared.bias)),
+        tuple(site.constant(per_filter(array)) for array in prepared.factors.arrays),
+        site.constant(per_filter(remainders)) if remainders.any() else None,
         prepared.factors.rescaler,
         Epilogue.of(site),
         groups,
         filters,
     )
-    bands, panels = ceil_div(math.prod(shape), tiling.pixels), groups * padded // tiling.filters
-    slots = tiling.warps // tiling.parts
+    bands = ceil_div(math.prod(site.output.shape[:3]), tiling.pixels)
+    panels, slots = groups * padded // tiling.filters, tiling.warps // tiling.parts
     launched = (
         ceil_div(bands * panels, slots) if tiling.share_pixels else ceil_div(bands, slots) * panels
     )
-    return Launch(kernel, launched, tiling.warps * WARP)
+    return [*launches, Launch(kernel, launched, tiling.warps * WARP)]
 
 
 @candidate(
     Conv, when=lambda site: site.target.tensor_cores and multiplies_bytes(site), fuses=in_epilogue
 )
-def conv_tensor_cores(site: Site[Conv]) -> Launch:
+def conv_tensor_cores(site: Site[Conv]) -> list[Launch]:
     """Byte products on the tensor cores."""
     return plan(site, Tiles)
 
@@ -352,7 +283,7 @@ def conv_tensor_cores(site: Site[Conv]) -> Launch:
     when=lambda site: site.target.threads >= WARP and multiplies_bytes(site),
     fuses=in_epilogue,
 )
-def conv_dot4(site: Site[Conv]) -> Launch:
+def conv_dot4(site: Site[Conv]) -> list[Launch]:
     """Byte products as 4-way dot products."""
     return plan(site, Dots)
 

@@ -15,16 +15,17 @@ from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div, u32
+from zeropoint.lang import Pointer, Size, Value, ceil_div
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel, both
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.window import Pair
 from zeropoint.quant import Array
 
-from .conv import byte_filters, multiplies_bytes, padding_word
+from .conv import byte_filters, multiplies_bytes
 from .engines import transpose
 from .indexing import Grid, within
 from .launch import Launch
+from .patches import Padding
 from .window import Axis, axes_of
 
 #: The window is unrolled, so it must not be larger than this.
@@ -51,8 +52,7 @@ def _meetings(rows: Axis, height: int) -> list[tuple[int, int]]:
 @dataclass(frozen=True)
 class Depthwise(GpuKernel):
     x: Pointer
-    #: The code of real zero in each byte of a word.
-    fill: Value | int
+    padding: Padding
     #: [image, tile row, tile column, vector of channels]
     tiles: Grid
     axes: tuple[Axis, Axis]
@@ -95,7 +95,7 @@ class Depthwise(GpuKernel):
         x = self.x + (
             ((image * rows.inputs + top) * columns.inputs + left) * self.channels + channel
         )
-        fill = k.value(self.fill, u32).repeat(ceil_div(lanes, 4)).view(x.dtype)[:lanes]
+        fill = self.padding(k, x.dtype, lanes)
         across = {j: within(left + j, columns.inputs) for j in columns.reach(width)}
         down = {i: within(top + i, rows.inputs) for i in rows.reach(height)}
         sums = dict.fromkeys(product(range(height), range(width)), self.bias.load(channel, lanes))
@@ -177,7 +177,7 @@ def depthwise_dot4(site: Site[Conv]) -> Launch:
     tiles = batch, ceil_div(out_height, height), ceil_div(out_width, width), channels // lanes
     kernel = Depthwise(
         site.read(site.inputs[0]),
-        padding_word(site, filters),
+        Padding.of(site),
         Grid.of(site, tiles),
         axes,
         (height, width),

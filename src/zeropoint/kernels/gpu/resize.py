@@ -63,8 +63,12 @@ class Table:
             indices = np.stack(
                 [indices[:, 0], np.where(taps.weights[:, 1], indices[:, 1], ahead)], 1
             )
-        arrays = indices.astype(site.index), taps.weights.astype(np.float32)
-        return cls(*map(site.constant, arrays), 2 if count == 2 else site.size(count))
+        weights = site.constant(taps.weights.astype(np.float32))
+        return cls(
+            site.constant(indices.astype(site.index)),
+            weights,
+            2 if count == 2 else site.size(count),
+        )
 
     @property
     def paired(self) -> bool:

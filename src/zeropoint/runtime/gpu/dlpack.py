@@ -33,7 +33,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 def _relabelled(capsule: object, device: tuple[int, int]) -> object:
     name = _capsule_name(capsule)
     field = _capsule_pointer(capsule, name) + _DEVICE_FIELD[name]
-    (ctypes.c_int32 * 2).from_address(field)[:] = device
+    (ctypes.c_int32 * 2).from_address(field)[:] = list(device)
     return capsule
 
 
@@ -48,7 +48,7 @@ def export_capsule(
     """A capsule for the contiguous array at `address`, which keeps `owner` alive."""
     interface = {"version": 3, "data": (address, False), "shape": shape, "typestr": dtype.str}
     posing = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-    options = {} if max_version is None else {"max_version": max_version}
+    options: dict[str, Any] = {} if max_version is None else {"max_version": max_version}
     return _relabelled(posing.__dlpack__(**options), device)
 
 
