@@ -13,7 +13,7 @@ from zeropoint.compiler.gpu import Place
 from zeropoint.lang import Value, Variable, boolean, i32, i64
 from zeropoint.lang.builder import COMPARISONS
 from zeropoint.lang.gpu import WARP, GpuBuilder
-from zeropoint.runtime.gpu.device import Device, Memory
+from zeropoint.runtime.gpu.device import Device, Memory, whole_words
 
 
 def _divide(a, b):
@@ -226,7 +226,7 @@ class SimulatedDevice(Device):
         pass
 
     def allocate(self, nbytes):
-        return Memory(garbage(nbytes), nbytes, lambda memory: None)
+        return Memory(garbage(whole_words(nbytes)), nbytes, lambda memory: None)
 
     def write(self, memory, array, offset=0):
         memory.handle[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)

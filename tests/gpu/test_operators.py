@@ -85,6 +85,8 @@ def test_pooling(gpu, rng, dtype, specialised):
     case(graph, rng, Pool("l2", dilation=(2, 1), **padded), (1, 9, 7, 2), dtype, 0.05)
     case(graph, rng, PoolIndices(**padded), (1, 7, 6, 4), dtype, result=np.int64)
     case(graph, rng, Pool("avg", **padded), (3, 9, 40, 1), dtype)
+    case(graph, rng, Pool("max", **padded), (2, 7, 16, 1), dtype)
+    case(graph, rng, Pool("avg", window=(2, 2), stride=(1, 1)), (1, 4, 5, 21), dtype)
     kernels = check(graph, gpu, rng, specialised=specialised)
     assert kernels[:3] == ["max_pool", "max_pool_requantizing", "avg_pool"]
 
@@ -100,6 +102,7 @@ def test_reductions(gpu, rng, dtype, specialised):
     case(graph, rng, Reduce("argmax", (1,)), (50, 21), dtype, result=np.int64)
     case(graph, rng, Reduce("argmin", (0,), last_index=True), (20_000,), dtype, result=np.int32)
     case(graph, rng, Reduce("sum", (1,)), (3, 0), dtype)
+    case(graph, rng, Reduce("mean", (1, 2)), (2, 40, 36, 3), dtype, 0.001)
     check(graph, gpu, rng, specialised=specialised)
 
 
@@ -188,6 +191,8 @@ def test_movement(gpu, rng, dtype, specialised):
     joined = movement.concatenate(graph, [x, y], 3)
     graph.outputs = [
         movement.transpose(graph, y, (0, 3, 1, 2)),
+        movement.transpose(graph, x, (3, 1, 0, 2)),
+        movement.transpose(graph, movement.reshape(graph, x, (2, 3, 160)), (0, 2, 1)),
         movement.transpose(graph, flags, (1, 0)),
         movement.take_slices(graph, x, [slice(None), slice(4, 0, -2), slice(1, 5), slice(4, 12)]),
         graph.add(movement.Gather(3), joined, constant(rng.permutation(19))),
@@ -199,4 +204,4 @@ def test_movement(gpu, rng, dtype, specialised):
     ]
     arrays = [random_array(rng, tensor.spec) for tensor in (x, y)]
     arrays += [rng.random((3, 5)) < 0.5, rng.integers(-9, 9, (4, 2), np.int32)]
-    check(graph, gpu, rng, arrays=arrays, specialised=specialised)
+    assert "transpose_blocks" in check(graph, gpu, rng, arrays=arrays, specialised=specialised)

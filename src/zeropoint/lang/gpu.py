@@ -199,13 +199,13 @@ class GpuBuilder(Builder):
     ) -> Value:
         """Merge the values of `parts` threads, `spacing` apart, and give all of them the result.
 
-        `parts` is a power of two, and `parts * spacing` divides the group. No thread may skip it.
+        Both are powers of two, and their product divides the group. No thread may skip it.
         """
         if isinstance(parts, int) and parts == 1:
             return value
         thread = self.thread()
-        part = thread // spacing % parts
-        first = thread - part * spacing
+        distance = thread & (parts - 1) * spacing
+        first = thread - distance
         # Each piece has a board of its own, so that neighbouring threads use different banks.
         lanes = min(value.lanes, WIDEST // value.dtype.itemsize)
         boards = [self.shared(self.threads * lanes, value.dtype) for _ in value.split(lanes)]
@@ -223,7 +223,7 @@ class GpuBuilder(Builder):
             return functools.reduce(merge, (posted_by(first + i * spacing) for i in range(parts)))
         half = self.var(self.value(parts, self.index) >> 1)
         with self.loop_while(lambda: half.get() > 0):
-            with self.when(part < half.get()):
+            with self.when(distance < half.get() * spacing):
                 post(merge(posted_by(thread), posted_by(thread + half.get() * spacing)))
             self.barrier()
             half.set(half.get() >> 1)

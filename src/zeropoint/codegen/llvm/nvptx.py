@@ -89,7 +89,21 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
             words = [lane // width for lane in lanes[::width]]
             if list(lanes) == [word * width + i for word in words for i in range(width)]:
                 return value.view(u32).shuffle(words).view(value.dtype)
+            if width == 4 and len(lanes) % 4 == 0:
+                quads = (lanes[i : i + 4] for i in range(0, len(lanes), 4))
+                return self.concat([self._word_of(value, quad) for quad in quads]).view(value.dtype)
         return super().shuffle(value, lanes)
+
+    def _word_of(self, value: Value, lanes: Sequence[int]) -> Value:
+        """Four of the value's bytes, in one permutation for each further word that they lie in."""
+        first, *others = dict.fromkeys(lane // 4 for lane in lanes)
+        words = value.view(u32)
+        result, picks = words[first], [lane % 4 for lane in lanes]
+        for word in others or [first]:
+            pairs = zip(lanes, picks, strict=True)
+            chosen = [4 + lane % 4 if lane // 4 == word else pick for lane, pick in pairs]
+            result, picks = self.permute(result, words[word], chosen), [0, 1, 2, 3]
+        return result
 
     def concat(self, values: Sequence[Value]) -> Value:
         dtype = values[0].dtype

@@ -206,7 +206,7 @@ def choose_tiling(site: Site[Conv], engine: Engine, steps: int) -> Tiling:
     widest = 8 if isinstance(engine, Tiles) and round_up(filters, 64) < 1.2 * filters else 4
     across = min(widest, 1 << (ceil_div(filters, BLOCK_COLUMNS) - 1).bit_length())
     tiling = Tiling(2, across, warps=warps)
-    pixels, wanted = site.output.spec.size // count, 8 * site.target.cores
+    pixels, wanted = site.output.spec.size // count, 5 * site.target.cores
 
     def starved(t: Tiling) -> bool:
         tiles = ceil_div(pixels, t.pixels) * ceil_div(filters, t.filters) * site.op.groups
@@ -216,7 +216,7 @@ def choose_tiling(site: Site[Conv], engine: Engine, steps: int) -> Tiling:
         tiling = tiling._replace(down=1)
     while starved(tiling) and tiling.across > 2:
         tiling = tiling._replace(across=tiling.across // 2)
-    while starved(tiling) and tiling.parts < warps and steps > _UNROLLED * tiling.parts:
+    while starved(tiling) and tiling.parts < warps and steps >= 2 * tiling.parts:
         tiling = tiling._replace(parts=2 * tiling.parts)
     turns = ceil_div(steps, tiling.parts)
     short = turns <= _UNROLLED and (site.inputs[1].shape[3] % 4 == 0 or turns == 1)

@@ -15,7 +15,7 @@ from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div
+from zeropoint.lang import Pointer, Size, Value, ceil_div, round_up
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel, both
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.window import Pair
@@ -139,9 +139,13 @@ def choose_tile(site: Site[Conv]) -> tuple[int, int, int]:
     """Height, width and channels of a thread's results: as many as leave every core busy."""
     lanes = math.gcd(site.output.shape[3], 4)
     large = math.prod(site.inputs[1].shape[1:3]) > 25 or site.op.dilation != (1, 1)
-    choices = (
-        [(1, 1)] if large else [(2, 4) if site.op.stride == (1, 1) else (1, 4), (1, 2), (1, 1)]
+    # Of the widths that fit the registers, the widest that wastes least of a row.
+    width = (
+        min((7, 6, 5, 4), key=lambda w: round_up(site.output.shape[2], w))
+        if site.specialised
+        else 4
     )
+    choices = [] if large else [(2 if site.op.stride == (1, 1) else 1, width), (1, 4), (1, 2)]
     threads = site.output.spec.size // lanes if site.specialised else math.inf
     fitting = (t for t in choices if threads >= math.prod(t) * 256 * site.target.cores)
     return *next(fitting, (1, 1)), lanes

@@ -17,8 +17,6 @@ from zeropoint.quant import DType, Shape
 
 from .indexing import Digits, Extent
 
-#: The loads that a thread has under way at once.
-UNROLL = 4
 #: The groups per core that it takes to keep memory busy.
 GROUPS_PER_CORE = 8
 
@@ -97,6 +95,8 @@ class Team:
     #: The lanes of a load, and of a vector of results: as many, or one.
     load_lanes: int
     lanes: int
+    #: The narrow loads that are under way at once.
+    unroll: int
     #: Powers of two.
     parts: Extent
     neighbours: Extent
@@ -127,7 +127,7 @@ class Team:
         span: tuple[Size, Size],
         load: Callable[[Value], Value],
         add: Callable[[Value, Value, Value], Value],
-        unroll: int = UNROLL,
+        unrolled: bool = True,
     ) -> Value:
         """Give every `parts`-th load of the span to `add(total, x, position)`; merge the parts."""
         (start, stop), step = span, self.parts.size
@@ -140,8 +140,9 @@ class Team:
                     total.set(add(total.get(), x, self.position(number)))
                 turn.set(numbers[-1] + step)
 
-        if unroll > 1:
-            take(unroll)
+        if unrolled:
+            # Memory stays busy only with enough bytes under way, so narrow loads must be many.
+            take(4 if self.load_lanes * totals.fold.element.itemsize >= 8 else self.unroll)
         take(1)
         return k.combine(partial(totals.merge, k), total.get(), step, self.neighbours.size)
 
@@ -173,8 +174,11 @@ def form_team(site: Site[Any], shape: Shape, axes: tuple[int, ...], most_lanes: 
     vectors, loads = results // lanes, count * lanes // load_lanes
 
     neighbours = min(1 << (adjacent // lanes - 1).bit_length(), 8, threads)
-    # Eight threads in a row read whole cache lines; more only pay while cores are idle.
-    wanted = max(8 // neighbours, ceil_div(GROUPS_PER_CORE * site.target.cores * threads, vectors))
+    # Threads in a row read whole cache lines of long rows; more only pay while cores are idle.
+    wanted = max(
+        min(8 // neighbours, loads // 4),
+        ceil_div(GROUPS_PER_CORE * site.target.cores * threads, vectors),
+    )
     parts = min(wanted, max(loads // (2 if adjacent > lanes else 1), 1), threads // neighbours)
     parts = 1 << parts.bit_length() - 1
     team = Team(
@@ -182,7 +186,8 @@ def form_team(site: Site[Any], shape: Shape, axes: tuple[int, ...], most_lanes: 
         Digits.of(site, folded, load_lanes),
         load_lanes,
         lanes,
-        Extent.of(site, parts),
+        16 if loads >= 32 * parts else 4,
+        Extent.of(site, parts) if parts > 1 else Extent(1),
         Extent.of(site, neighbours),
         *map(site.size, (vectors, threads // parts, loads)),
     )

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Size, Value, i32, u32, u64, unsigned
+from zeropoint.lang import Pointer, Size, Value, i32, u32, u64, unsigned
 from zeropoint.lang.gpu import WIDEST, GpuBuilder
 from zeropoint.ops.layout import Layout
 from zeropoint.quant import DType, Shape
@@ -144,6 +145,17 @@ def vector_lanes(size: int, dtype: DType) -> int:
 def within(position: Value, size: Size) -> Value:
     """0 ≤ position < size, in one comparison."""
     return position.k.binary("<", _unsigned(position), _unsigned(size))
+
+
+def load_unaligned(k: GpuBuilder, array: Pointer, size: Size, offset: Value, lanes: int) -> Value:
+    """Bytes from any offset, by the words that hold them. Those outside the array hold anything."""
+    if array.handle.alignment < 4:
+        return array.load(offset, lanes, size - offset, skip=-offset)
+    first, shift = offset >> 2, ((offset & 3) * 8).cast(u64)
+    start, count, none = array.view(u32) + first, size + 3 >> 2, k.value(0, u32)
+    words = [k.load_if(within(first + i, count), start + i, none) for i in range(lanes // 4 + 1)]
+    pairs = (k.concat(pair).view(u64) for pair in pairwise(words))
+    return k.concat([(pair >> shift).cast(u32) for pair in pairs]).view(array.dtype)
 
 
 def _unsigned(number: Any) -> Any:

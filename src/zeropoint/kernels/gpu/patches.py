@@ -132,7 +132,8 @@ class Widening(GpuKernel):
 def can_widen(site: Site[Conv]) -> bool:
     op, channels = site.op, site.inputs[0].shape[3]
     thin = channels % 4 != 0 and channels * op.stride[1] <= WIDEST
-    return thin and op.groups == op.dilation[1] == 1
+    # The copy is a few times larger than the image, and must stay within 32-bit offsets.
+    return thin and op.groups == op.dilation[1] == 1 and site.inputs[0].spec.size < 2**27
 
 
 def widen(site: Site[Conv], weights: Array) -> tuple[Launch, Patches, Array]:

@@ -4,6 +4,7 @@ Several threads of a group share each result. If that leaves cores idle, several
 a second launch merges their totals.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from zeropoint.arith.folds import Divided, Finish, Place
@@ -11,15 +12,14 @@ from zeropoint.arith.reals import Decoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.folding import elements
-from zeropoint.kernels.cpu.reduce import _finish, _fold, _is_foldable, _needs_order
-from zeropoint.kernels.cpu.reduce_kernels import _two_to
+from zeropoint.kernels.reductions import Product, finish_of, fold_of, is_foldable, needs_order
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div, f64, i64
+from zeropoint.lang import Pointer, Size, Value, ceil_div, f64
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel
 from zeropoint.ops.reduce import Reduce
-from zeropoint.quant import Spec
+from zeropoint.quant import Shape, Spec
 
-from .folding import GROUPS_PER_CORE, UNROLL, Form, Team, Totals, form_team, split_axes
+from .folding import GROUPS_PER_CORE, Form, Team, Totals, form_team, split_axes
 from .indexing import Digits, Extent
 from .launch import Launch
 
@@ -68,13 +68,24 @@ class Reduction(GpuKernel):
                 )
 
 
+def _stacked(shape: Shape, axes: tuple[int, ...], most_lanes: int) -> Shape | None:
+    """Short rows stacked into whole vectors, as [outer, stack, row of the stack, channel]."""
+    kept, folded = split_axes(shape, axes)
+    if len(folded.digits) != 1 or len(kept.digits) > 2 or folded.size < 1024:
+        return None
+    ((length, channels),) = folded.digits
+    rows = math.gcd(length, most_lanes // math.gcd(channels, most_lanes))
+    return (
+        (kept.size // channels, length // rows, rows, channels) if min(rows, channels) > 1 else None
+    )
+
+
 def _reduction(site: Site[Reduce]) -> list[Launch]:
-    (x,) = site.inputs
-    count, fold = site.op.count(x.spec), _fold(site, along_rows=False)
-    epilogue = Epilogue.of(site)
+    (x,), fold = site.inputs, fold_of(site)
+    count, epilogue = site.op.count(x.spec), Epilogue.of(site)
     if x.dtype.kind == "c":
         epilogue = replace(epilogue, y=epilogue.y.view(fold.element))
-    totals, y = Totals.of(fold, count), Result(site.size(count), _finish(site, fold), epilogue)
+    totals, y = Totals.of(fold, count), Result(site.size(count), finish_of(site, fold), epilogue)
 
     def launch(x: Pointer, merges: bool, form: Form, chunks: int, y: Result | Pointer) -> Launch:
         chunk = site.size(ceil_div(form.turns, chunks) * form.parts)
@@ -83,18 +94,21 @@ def _reduction(site: Site[Reduce]) -> list[Launch]:
 
     # Real and imaginary parts are one more axis, which is kept.
     numbers, axes = x.dtype.itemsize // fold.element.itemsize, site.op.reduced(len(x.shape))
-    most_lanes = 4 if isinstance(fold, Place) and len(x.shape) - 1 not in axes else WIDEST
-    form = form_team(
-        site, (*x.shape, numbers), axes, min(most_lanes, WIDEST // fold.element.itemsize)
-    )
-    chunks = min(GROUPS_PER_CORE * site.target.cores // form.groups, form.turns // (4 * UNROLL))
-    if chunks <= 1:
+    shape, most_lanes = (*x.shape, numbers), WIDEST // fold.element.itemsize
+    left: Shape = 1, 1, site.output.spec.size * numbers
+    if isinstance(fold, Place):
+        most_lanes = most_lanes if len(x.shape) - 1 in axes else min(most_lanes, 4)
+    elif stacked := _stacked(shape, axes, most_lanes):
+        shape, axes, left = stacked, (1,), (stacked[0], *stacked[2:])
+    form = form_team(site, shape, axes, most_lanes)
+    chunks = max(min(GROUPS_PER_CORE * site.target.cores // form.groups, form.turns // 16), 1)
+    if chunks == left[1] == 1:
         return [launch(elements(site), False, form, 1, y)]
-    between = Spec((chunks, site.output.spec.size * numbers), totals.dtype)
+    between = Spec((chunks, *left), totals.dtype)
     partial = site.write(site.temporary(between))
     return [
         launch(elements(site), False, form, chunks, partial),
-        launch(partial, True, form_team(site, between.shape, (0,), 1), 1, y),
+        launch(partial, True, form_team(site, between.shape, (0, 2), 1), 1, y),
     ]
 
 
@@ -104,15 +118,13 @@ def reduce_extreme(site: Site[Reduce]) -> list[Launch]:
     return _reduction(site)
 
 
-@candidate(
-    Reduce, when=lambda s: s.op.kind.startswith("arg") and _is_foldable(s), fuses=in_epilogue
-)
+@candidate(Reduce, when=lambda s: s.op.kind.startswith("arg") and is_foldable(s), fuses=in_epilogue)
 def reduce_index(site: Site[Reduce]) -> list[Launch]:
     """The maximum of keys that hold each element above its position."""
     return _reduction(site)
 
 
-@candidate(Reduce, when=_is_foldable, fuses=in_epilogue)
+@candidate(Reduce, when=is_foldable, fuses=in_epilogue)
 def reduce_sum(site: Site[Reduce]) -> list[Launch]:
     """One exact sum over all axes, corrected for its zero points and rounded once."""
     return _reduction(site)
@@ -135,19 +147,19 @@ class InOrder(GpuKernel):
         result = k.position()
         with k.when(result < self.kept.grid.count):
             x = self.x + self.kept.place(result)
-            total, exponent = k.var(k.value(int(self.multiplies), f64)), k.var(k.value(0, i64))
+            product, squares = Product(k, 1), k.var(k.value(0, f64))
             with k.loop(self.count) as i:
                 real = self.decode(x.load(self.folded.place(i)), f64)
-                total.set(total.get() * real if self.multiplies else total.get() + real * real)
                 if self.multiplies:
-                    power = k.min((total.get().view(i64) >> 52) & 0x7FF, 2045) - 1023
-                    total.set(total.get() * _two_to(-power))
-                    exponent.set(exponent.get() + power)
-            real = total.get() * _two_to(k.clamp(exponent.get(), -1000, 1000))
+                    product.multiply(real)
+                    product.set_exponent_aside()
+                else:
+                    squares.set(squares.get() + real * real)
+            real = product.result() if self.multiplies else squares.get()
             self.y.store(k, self.finish(k, real), Piece(result, 1))
 
 
-@candidate(Reduce, when=_needs_order, fuses=in_epilogue)
+@candidate(Reduce, when=needs_order, fuses=in_epilogue)
 def reduce_in_order(site: Site[Reduce]) -> Launch:
     """Real values in float64, first to last, with one result for each thread."""
     x, out = site.inputs[0].spec, site.output.spec

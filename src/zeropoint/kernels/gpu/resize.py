@@ -13,7 +13,7 @@ from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, Source, in_epilogue
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8, u32
+from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel
 from zeropoint.ops.exact import ExactBilinear
 from zeropoint.ops.reduce import same_encoding
@@ -104,6 +104,8 @@ class Interpolating(GpuKernel):
     #: [image, band, vector of the row]
     bands: Grid
     band: Size
+    #: The elements of a row of the result, unless they are whole vectors.
+    ragged: Size | None
     lanes: int
     rows: Table
     columns: Table
@@ -118,9 +120,12 @@ class Interpolating(GpuKernel):
         (height, width, outputs), unit = self.sizes, math.gcd(self.channels, self.lanes)
         with self.bands.item(k) as (image, band, vector):
             first = vector * self.lanes
-            columns = [
-                Column(*Extent(self.channels).split(first + i)) for i in range(0, self.lanes, unit)
-            ]
+            pitch, live = self.bands.inner[-1].size * self.lanes, None
+            starts = [first + i for i in range(0, self.lanes, unit)]
+            if self.ragged is not None:
+                pitch, live = self.ragged // unit * unit, self.ragged - first
+                starts = [k.min(start, pitch - unit) for start in starts]
+            columns = [Column(*Extent(self.channels).split(start)) for start in starts]
             readers = [self._reader(k, column, unit) for column in columns]
 
             def along(row: Value) -> Value:
@@ -134,8 +139,8 @@ class Interpolating(GpuKernel):
                     a, b, c = self.border
                     shares = k.concat([c.load(column.output).repeat(unit) for column in columns])
                     sums += a.load(row) + b.load(row) * shares
-                offset = (image * outputs + row) * self.bands.inner[-1].size * self.lanes + first
-                self.y.store(k, self.finish(k, sums), Piece(offset, self.lanes))
+                offset = (image * outputs + row) * pitch + first
+                self.y.store(k, self.finish(k, sums), Piece(offset, self.lanes, live))
 
     def _reader(self, k: GpuBuilder, column: Column, lanes: int) -> Callable[[Pointer], Value]:
         """Gives the column's sums along any input row."""
@@ -151,11 +156,16 @@ class Interpolating(GpuKernel):
                 k, column.output, lanes, lambda i: centred(line, i)
             )
         (left, right), (w0, w1) = self.columns.pair(column.output)
-        if not self.exact or lanes % 4:
+        if not self.exact:
             return lambda line: centred(line, left) * w0 + centred(line, right) * w1
-        pair = w0.cast(u32) | w1.cast(u32) << 8
-        weights = k.concat([pair, pair << 16]).repeat(lanes).view(u8)
         start = (-self.centre * (w0 + w1)).cast(i32).repeat(lanes)
+        w0, w1 = w0.cast(i32), w1.cast(i32)
+        if lanes % 4:
+            return lambda line: (
+                start + codes(line, left).cast(i32) * w0 + codes(line, right).cast(i32) * w1
+            ).cast(f32)
+        pair = w0 | w1 << 8
+        weights = k.concat([pair, pair << 16]).repeat(lanes).view(u8)
 
         def by_dots(line: Pointer) -> Value:
             words = zip(codes(line, left).split(4), codes(line, right).split(4), strict=True)
@@ -197,6 +207,13 @@ def _is_exact(site: Site[Resize], mixing: Interpolation) -> bool:
     return bool(site.inputs[0].dtype.itemsize == 1 and whole and small)
 
 
+def choose_lanes(site: Site[Resize]) -> int:
+    """A vector of channels; or, if those are few or odd, of a row whose pixels it crosses."""
+    _, _, width, channels = site.output.shape
+    lanes = vector_lanes(channels, site.inputs[0].dtype)
+    return lanes if lanes >= 4 else 4 if width * channels % 8 else 8
+
+
 def choose_band(site: Site[Resize], threads: int) -> int:
     """Long bands share more input rows, short ones make more threads."""
     return int(np.clip(threads // (2048 * site.target.cores), 1, 16))
@@ -205,11 +222,10 @@ def choose_band(site: Site[Resize], threads: int) -> int:
 def _interpolate(site: Site[Resize]) -> Launch:
     x, out = site.inputs[0].spec, site.output.spec
     (batch, height, width, channels), mixing = out.shape, site.op.interpolation(out, x)
-    lanes = vector_lanes(channels, x.dtype)
-    lanes = max(lanes, math.gcd(width * channels, 4))
+    lanes = choose_lanes(site)
     band = choose_band(site, out.size // lanes)
     band = ceil_div(height, ceil_div(height, band))
-    bands = batch, ceil_div(height, band), width * channels // lanes
+    bands = batch, ceil_div(height, band), ceil_div(width * channels, lanes)
     finish = Rescaled.of(mixing.rescaling, site, math.inf if x.quant is None else 2.0**100)
     if _keeps_codes(site) and mixing.border is None and site.op.mode != "cubic":
         # A mean of codes is a code. The centre is the same for every quantization.
@@ -220,6 +236,7 @@ def _interpolate(site: Site[Resize]) -> Launch:
         channels,
         Grid.of(site, bands),
         site.size(band),
+        site.size(width * channels) if width * channels % lanes else None,
         lanes,
         Table.of(site, mixing.rows),
         Table.of(site, mixing.columns),

@@ -6,7 +6,19 @@ from zeropoint.ir import Node, Op
 from zeropoint.kernels.candidate import Candidate, candidate
 from zeropoint.kernels.site import Site
 
-from . import conv, depthwise, elementwise, matmul, movement, pool, reduce, resize, softmax, wide
+from . import (
+    conv,
+    depthwise,
+    elementwise,
+    matmul,
+    movement,
+    pool,
+    reduce,
+    resize,
+    softmax,
+    transpose,
+    wide,
+)
 
 
 @candidate(Op)
@@ -25,6 +37,7 @@ CANDIDATES: tuple[Candidate[Any], ...] = (
     *resize.CANDIDATES,
     *softmax.CANDIDATES,
     *elementwise.CANDIDATES,
+    *transpose.CANDIDATES,
     *movement.CANDIDATES,
     host,
 )
