@@ -9,7 +9,9 @@ from zeropoint.errors import DeviceError
 from zeropoint.runtime.gpu.device import devices_of, find_device
 from zeropoint.target.gpu import GpuTarget
 
-# PoCL builds these kernels several times faster if it does not vectorise them.
+# PoCL builds these kernels several times faster if it neither vectorises them nor builds again
+# for each size of launch.
+os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
 os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
 #: OpenCL's bit for a device that is a GPU.
 GPU_TYPE = 4

@@ -1,5 +1,7 @@
 """Arrays on a device, direct calls and programs on them, and what goes wrong."""
 
+import functools
+import json
 import os
 import pickle
 import subprocess
@@ -10,7 +12,8 @@ import numpy as np
 import pytest
 
 import zeropoint as zp
-from tests.support import new_input, random_array
+from tests.api.operators import test_edge_cases as edge_cases
+from tests.support import data_file, new_input, random_array
 from zeropoint.api.devices import Options
 from zeropoint.compiler.gpu import compile_for_gpu
 from zeropoint.ir import Graph, evaluate
@@ -78,6 +81,35 @@ def test_operators_run_where_their_inputs_live(device, rng, name):
         x = codes(rng, 2, 6, 5, 8)
         wanted = zp.compile(CALLS[name], x, device="reference")(x)
         assert_same(CALLS[name](x.to(device)), wanted, device)
+
+
+def assert_as_the_reference(calls, device):
+    """One program makes all the calls, since each costs OpenCL a build."""
+
+    def every_call(*arrays):
+        remaining = iter(arrays)
+        return [call(*(next(remaining) for _ in given)) for call, given in calls.values()]
+
+    arrays = [x for _, given in calls.values() for x in given]
+    program = zp.compile(every_call, *arrays, device=device)
+    assert "host" not in [step.kernel for step in program.explain()]
+    wanted = zp.compile(every_call, *arrays, device="reference")(*arrays)
+    for name, *pair in zip(calls, program(*arrays), wanted, strict=True):
+        np.testing.assert_array_equal(*(getattr(x, "codes", x) for x in pair), name, strict=True)
+
+
+def test_the_edge_cases(device):
+    assert_as_the_reference({name: case[:2] for name, case in edge_cases.CASES.items()}, device)
+
+
+def test_the_vectors_of_arm_compute_library(device):
+    calls = {}
+    for name, case in json.loads(data_file("vectors", "index.json").read_text()).items():
+        array = np.load(data_file("vectors", f"{name}.npz"))["input"]
+        quant = case.get("output_quant") and zp.Quantization(**case["output_quant"])
+        call = functools.partial(getattr(zp, case["call"]), **case["arguments"], quant=quant)
+        calls[name] = call, [zp.QArray(array, zp.Quantization(**case["input_quant"]))]
+    assert_as_the_reference(calls, device)
 
 
 def test_sizes_ratios_scales_and_zero_points_are_arguments(device, rng, monkeypatch):

@@ -7,6 +7,7 @@ import pytest
 
 from tests import spatial_cases
 from tests.gpu.support import check
+from tests.passes import test_random_movement as random_movement
 from tests.support import new_input, random_array, random_quant
 from zeropoint.ir import Graph, constant
 from zeropoint.ops import movement
@@ -134,6 +135,15 @@ def test_the_bilinear_resize_of_litert(gpu, rng):
     case(graph, rng, ExactBilinear((13, 9), False, True), (2, 5, 7, 8), np.int8)
     case(graph, rng, ExactBilinear((9, 14), True, False), (1, 4, 5, 3), np.uint8)
     assert check(graph, gpu, rng) == ["bilinear_exact"] * 2
+
+
+@pytest.mark.parametrize("specialised", [True, False])
+def test_random_graphs(gpu, rng, specialised):
+    for _ in range(2 * ROUNDS):
+        graph = random_movement.random_graph(
+            rng, random_movement.MOVES + random_movement.NEIGHBOURS
+        )
+        check(graph, gpu, rng, specialised=specialised)
 
 
 def test_a_sum_beyond_int32(gpu, rng):

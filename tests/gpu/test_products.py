@@ -54,11 +54,10 @@ def test_dense_convolution(gpu, rng, case):
     assert kernels == ["conv_tensor_cores" if gpu.target.tensor_cores else "conv_dot4"]
 
 
-@pytest.mark.parametrize("kernel", ["conv_tensor_cores", "conv_dot4"])
-@pytest.mark.parametrize("tiling", [(1, 2, 4), (2, 4, 1, 4, False, 2), (1, 1, 2, 2, False)])
-def test_any_tiling_gives_the_same_bytes(gpu, rng, monkeypatch, kernel, tiling):
+@pytest.mark.parametrize("tiling", [(1, 2, 4), (2, 2, 1, 4, False, 2), (1, 1, 2, 2, False)])
+def test_any_tiling_gives_the_same_bytes(gpu, rng, monkeypatch, tiling):
     monkeypatch.setattr(conv, "choose_tiling", lambda *_: conv.Tiling(*tiling))
-    if kernel == "conv_dot4" or gpu.target.tensor_cores:
+    for kernel in ["conv_dot4", *["conv_tensor_cores"] * gpu.target.tensor_cores]:
         graph = layer(rng, (2, 7, 5, 40), 44, (3, 3), Conv(padding=SAME), np.int8, np.uint8)
         assert check(graph, gpu, rng, kernel=kernel) == [kernel]
 
@@ -90,7 +89,7 @@ def test_a_residual_and_a_table_fuse_into_the_convolution(gpu, rng):
 def test_16_bit_codes_and_floats(gpu, rng):
     graph = layer(rng, (1, 6, 5, 8), 12, (3, 3), Conv(padding=SAME, groups=2), np.int16)
     x = new_input(graph, (1, 5, 5, 3), np.float32)
-    weights = new_input(graph, (5, 2, 2, 3), np.float32)
+    weights = constant(rng.standard_normal((5, 2, 2, 3), np.float32))
     graph.outputs.append(graph.add(Conv((2, 1), SAME), x, weights))
     assert check(graph, gpu, rng, tolerance=1e-4) == ["conv_wide"] * 2
 
@@ -107,7 +106,7 @@ def test_matmul_of_run_time_operands(gpu, rng, specialised):
     graph.outputs.append(graph.add(MatMul(), a, b, new_input(graph, (4,), np.int32), dtype="f4"))
     kernels = check(graph, gpu, rng, specialised=specialised)
     bytewise = "matmul_tensor_cores" if gpu.target.tensor_cores else "matmul_dot4"
-    assert kernels[:3] == [bytewise, bytewise, "matmul_wide"]
+    assert [name for name in kernels if "matmul" in name][:3] == [bytewise, bytewise, "matmul_wide"]
 
 
 def test_transposed_convolution(gpu, rng):

@@ -24,9 +24,12 @@ _default_threads: int | None = None
 
 
 def _checked(threads: int | None) -> int | None:
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= _MAX_THREADS):
+    if threads is None:
+        return None
+    whole = isinstance(threads, int | np.integer) and not isinstance(threads, bool)
+    if not (whole and 1 <= threads <= _MAX_THREADS):
         raise InvalidValueError(f"threads must be from 1 to {_MAX_THREADS}, got {threads!r}")
-    return threads
+    return int(threads)
 
 
 def set_threads(threads: int | None) -> None:
@@ -102,7 +105,7 @@ class Options:
                 f"':N', got {self.device!r}"
             )
         resolve_target(self.target)
-        _checked(self.threads)
+        object.__setattr__(self, "threads", _checked(self.threads))
 
     def check_arrays(self, arrays: Iterable[Any]) -> None:
         """Refuse arrays on a GPU, unless this is one: fetching them unasked would hide the cost."""

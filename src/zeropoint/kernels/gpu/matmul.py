@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Piece, in_epilogue
 from zeropoint.kernels.site import Site
@@ -14,7 +12,7 @@ from zeropoint.ops.matmul import MatMul
 from zeropoint.quant import Rescaling
 
 from .engines import BLOCK_COLUMNS, BLOCK_ROWS, QUARTERS, Dots, Engine, Tiles, transpose
-from .indexing import Digits, Extent, Grid, Multiple, broadcast_layout
+from .indexing import Extent, Grid, Multiple
 from .launch import Launch
 from .wide import Ending, Operand, total_type
 
@@ -32,8 +30,8 @@ def _sizes(site: Site[MatMul]) -> tuple[int, int, int]:
 class Matrices:
     a: Operand
     b: Operand
-    #: The number of each batch's matrix in `a` and in `b`.
-    numbers: tuple[Digits, ...]
+    #: For `a` and `b`: 1 if each batch has a matrix of its own, and 0 if they share one.
+    batched: tuple[Size, ...]
     rows: Size
     terms: Multiple
     columns: Multiple
@@ -42,11 +40,11 @@ class Matrices:
     @classmethod
     def of(cls, site: Site[MatMul]) -> "Matrices":
         (a, b), (rows, terms, columns) = (x.spec for x in site.inputs[:2]), _sizes(site)
-        batch, total = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), total_type(site, terms)
+        total = total_type(site, terms)
         return cls(
             Operand.of(site, 0, 1, total),
             Operand.of(site, 1, columns, total),
-            tuple(Digits.of(site, broadcast_layout(x.shape[:-2], batch), 1) for x in (a, b)),
+            tuple(site.size(math.prod(x.shape[:-2]) > 1) for x in (a, b)),
             site.size(rows),
             Multiple.of(site, terms),
             Multiple.of(site, columns, 2 * _ACROSS),
@@ -57,7 +55,7 @@ class Matrices:
         self, k: GpuBuilder, batch: Value, rows: list[Value]
     ) -> tuple[list[Pointer], Pointer]:
         """The rows of `a`, the last one again for those past its end, and the matrix of `b`."""
-        first_a, first_b = (digits.place(batch) for digits in self.numbers)
+        first_a, first_b = (batch * step for step in self.batched)
         lines = [
             (first_a * self.rows + k.min(row, self.rows - 1)) * self.terms.value for row in rows
         ]
@@ -150,7 +148,7 @@ class ByteProduct(GpuKernel):
 def _takes_bytes(site: Site[MatMul]) -> bool:
     a, b = (tensor.spec for tensor in site.inputs[:2])
     narrow = a.dtype.itemsize == b.dtype.itemsize == 1 and total_type(site, a.shape[-1]) == i32
-    return narrow and not a.per_channel and site.target.threads >= WARP
+    return narrow and site.target.threads >= WARP
 
 
 def _of_bytes(site: Site[MatMul], engine: Engine, down: int) -> Launch:
@@ -203,7 +201,7 @@ class WideProduct(GpuKernel):
             m.store(k, [total.get() for total in totals], batch, rows, column)
 
 
-@candidate(MatMul, when=lambda site: not site.inputs[0].spec.per_channel, fuses=in_epilogue)
+@candidate(MatMul, fuses=in_epilogue)
 def matmul_wide(site: Site[MatMul]) -> Launch:
     """Floats, 16-bit codes or sums beyond int32, multiplied in a wide type."""
     rows, _, columns = _sizes(site)

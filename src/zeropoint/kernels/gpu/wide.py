@@ -1,4 +1,4 @@
-"""Convolutions of any types, whose weights may be run-time values."""
+"""Convolutions whose operands or sums are too wide for products of bytes."""
 
 import math
 from dataclasses import dataclass
@@ -117,7 +117,7 @@ class Convolution(GpuKernel):
 
 @candidate(Conv, fuses=in_epilogue)
 def conv_wide(site: Site[Conv]) -> Launch:
-    """Floats, 16-bit codes, sums beyond int32 or run-time weights, multiplied in a wide type."""
+    """Floats, 16-bit codes or sums beyond int32, multiplied in a wide type."""
     op, (x, weights), out = site.op, site.inputs[:2], site.output.spec
     count, height, width, depth = weights.shape
     total, lanes = total_type(site, height * width * depth), math.gcd(count // op.groups, 4)
