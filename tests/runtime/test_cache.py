@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import zeropoint as zp
+from zeropoint.loaders import digest
 from zeropoint.runtime import cache
 from zeropoint.runtime.code import target_key
 from zeropoint.target.targets import TARGETS
@@ -49,6 +50,16 @@ def test_a_damaged_entry_is_replaced(folder, damage):
     path.write_bytes(damage(path.read_bytes()))
     assert fetch() == b"built"
     assert cache.cached("key", lambda: b"again") == b"built"
+
+
+def test_damage_anywhere_in_a_large_entry_shows(folder, monkeypatch):
+    monkeypatch.setattr(digest, "_PIECE", 16)
+    path = store(folder, code=bytes(range(70)))
+    intact = path.read_bytes()
+    assert fetch() == bytes(range(70))
+    for i in range(len(intact)):
+        path.write_bytes(intact[:i] + bytes([intact[i] ^ 1]) + intact[i + 1 :])
+        assert fetch() == b"built"
 
 
 def test_an_entry_does_not_serve_another_key(folder):

@@ -1,15 +1,17 @@
 """A file's content as it was at one moment, kept out of this process's memory."""
 
 import contextlib
-import hashlib
 import io
 import mmap
+import shutil
 import tempfile
 import weakref
 from typing import Any, BinaryIO
 
-#: A file up to this size stays in memory, and a larger one is copied in pieces of this size.
-_PIECE = 64 << 10
+from .digest import digest
+
+#: A file below this size stays in memory.
+_SMALL = 64 << 10
 #: Each copy holds a file descriptor, of which the application may need the rest.
 _MOST_COPIES = 128
 
@@ -21,29 +23,28 @@ class Snapshot:
     Where there is no room for one, they stay in memory.
     """
 
-    def __init__(self, content: bytes | mmap.mmap, digest: bytes | None = None) -> None:
-        self._content, self._digest = content, digest
+    def __init__(self, content: bytes | mmap.mmap) -> None:
+        self._content = content
+        self._digest: bytes | None = None
 
     @staticmethod
     def take(file: BinaryIO) -> "Snapshot":
-        start = file.read(_PIECE)
-        if len(start) == _PIECE and len(_copies) < _MOST_COPIES and file.seekable():
+        start = file.read(_SMALL)
+        if len(start) == _SMALL and len(_copies) < _MOST_COPIES and file.seekable():
             with contextlib.suppress(OSError), tempfile.TemporaryFile() as copy:
-                digest, piece = hashlib.sha256(), start
-                while piece:
-                    digest.update(piece)
-                    copy.write(piece)
-                    piece = file.read(_PIECE)
+                copy.write(start)
+                shutil.copyfileobj(file, copy)
                 copy.flush()
-                pages = mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ)
-                return _copies.setdefault(digest.digest(), Snapshot(pages, digest.digest()))
-            file.seek(_PIECE)
+                snapshot = Snapshot(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+                return _copies.setdefault(snapshot.digest, snapshot)
+            file.seek(_SMALL)
         return Snapshot(start + file.read())
 
     @property
     def digest(self) -> bytes:
         if self._digest is None:
-            self._digest = hashlib.sha256(self._content).digest()
+            self._digest = digest(self._content)
+            self._release_pages()
         return self._digest
 
     def __len__(self) -> int:
@@ -51,9 +52,14 @@ class Snapshot:
 
     def __getitem__(self, part: slice) -> bytes:
         data = self._content[part]
-        if isinstance(self._content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            self._content.madvise(mmap.MADV_DONTNEED)
+        self._release_pages()
         return data
+
+    def _release_pages(self) -> None:
+        if isinstance(self._content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            # Locked memory cannot be released.
+            with contextlib.suppress(OSError):
+                self._content.madvise(mmap.MADV_DONTNEED)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore if isinstance(self._content, mmap.mmap) else Snapshot, (self[:],)

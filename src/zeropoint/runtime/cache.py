@@ -18,6 +18,7 @@ import platformdirs
 from llvmlite import binding
 
 from zeropoint.errors import InvalidValueError
+from zeropoint.loaders.digest import digest
 from zeropoint.quant import Array
 
 B = TypeVar("B", bytearray, Array)
@@ -47,8 +48,8 @@ def _generator_digests(root: Path) -> tuple[bytes, bytes]:
     callers = hashlib.sha256(np.__version__.encode())
     sources = sorted(root.rglob("*.py"))
     for path in sources:
-        digest = callers if path.relative_to(root).parts[0] in _CALLERS else kernels
-        digest.update(path.read_bytes())
+        share = callers if path.relative_to(root).parts[0] in _CALLERS else kernels
+        share.update(path.read_bytes())
     if not sources:
         # A frozen application cannot tell its own entries from those of another release.
         kernels.update(os.urandom(16))
@@ -106,9 +107,7 @@ def _path(name: Name) -> Path:
 
 
 def _checksum(name: Name, content: Any) -> bytes:
-    digest = hashlib.sha256(name)
-    digest.update(content)
-    return digest.digest()
+    return hashlib.sha256(name + digest(content)).digest()
 
 
 def read(name: Name, allocate: Callable[[int], B]) -> B | None:

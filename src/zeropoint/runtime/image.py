@@ -1,6 +1,5 @@
 """A CPU program with its code loaded and its weights packed, as the cache keeps it."""
 
-import hashlib
 import weakref
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,6 +10,7 @@ import numpy as np
 from zeropoint.codegen.llvm.cpu import KERNEL_ARITY, kernel_routine
 from zeropoint.compiler.cpu import CpuProgram
 from zeropoint.compiler.explanation import Explanation
+from zeropoint.loaders.digest import digest
 from zeropoint.quant import Array, Spec
 
 from . import cache
@@ -29,7 +29,7 @@ class Weights:
 
     @staticmethod
     def of(block: Array) -> "Weights":
-        name = hashlib.sha256(block.data).digest()
+        name = digest(block)
         return _resident.setdefault(name, Weights(name, block, stored=False))
 
     @staticmethod
