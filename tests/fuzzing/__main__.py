@@ -16,7 +16,7 @@ BATCH = 2000
 parser = argparse.ArgumentParser("python -m tests.fuzzing", description=__doc__)
 parser.add_argument("--cases", type=int, default=100_000)
 parser.add_argument("--seed", type=int, default=0, help="the first case; each has the next seed")
-parser.add_argument("--operators", action="store_true", help="mutate ONNX's one-node test models")
+parser.add_argument("--operators", action="store_true", help="mutate one-operator models")
 parser.add_argument("--compare", action="store_true", help="check results against the reference")
 parser.add_argument("--save", type=Path, help="a folder for the files that show a fault")
 options = parser.parse_args()

@@ -11,7 +11,9 @@ from google.protobuf.message import Message
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 
+from tests.loaders.test_tflite_operators import TYPES
 from tests.support import DATA
+from tests.tflite_cases import make
 from zeropoint.loaders.onnx.operators import LOWERINGS
 
 #: Larger files take longer without holding other operators.
@@ -30,10 +32,13 @@ def model_files():
 
 @functools.cache
 def operator_files():
-    """The ONNX package's one-node models, with all but the first input stored in the file."""
+    """One-operator models: ours for TFLite, and the ONNX package's with one input left."""
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
-    files = {}
+    files, rng = {}, np.random.default_rng(0)
+    for name, (letters, _) in TYPES.items():
+        for letter in letters * 2:
+            files[f"{name} {len(files)}.tflite"] = make(name, letter, rng).finish()
     for case in cases:
         graph, (inputs, _) = case.model.graph, case.data_sets[0]
         plain = all(isinstance(value, np.ndarray | np.generic) for value in inputs)
@@ -49,7 +54,7 @@ def make_case(seed, operators=False):
     rng = random.Random(seed)
     files = operator_files() if operators else model_files()
     # Small files come up more often, since they are quicker.
-    weights = None if operators else [1 / (len(data) + 20_000) for data in files.values()]
+    weights = None if operators else [(len(data) + 30_000) ** -1.6 for data in files.values()]
     (name,) = rng.choices(list(files), weights)
     count = rng.choice((1, 1, 1, 2, 3, 8))
     if name.endswith(".onnx") and rng.random() < 0.85:
