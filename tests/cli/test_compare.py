@@ -39,6 +39,7 @@ def test_a_planted_fault_is_found(zeropoint, dump, faulty):
     assert (done.status, done.json["first_difference"]) == (1, faulty)
     found = done.json["layers"][LAYERS.index(faulty)]["isolated"]
     assert (found["largest"], found["differing"]) == (1, 1 / 512)
+    assert found["example"][0] == [0, 1, 1, 5] and found["example"][2] == dump[faulty].flat[77]
     assert zeropoint("compare net.tflite x.npy --against dump.npz --tolerance 1").status == 0
 
 

@@ -104,7 +104,7 @@ def _show(comparison: Comparison) -> None:
         (
             f"{'*' if layer.differs(comparison.tolerance) else ''}{i}",
             layer.operator,
-            shortened(layer.name, 32),
+            shortened(layer.label, 32),
             Spec(layer.spec.shape, layer.spec.dtype),
             *figures(layer.accumulated),
             *figures(layer.isolated),

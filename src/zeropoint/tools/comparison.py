@@ -24,6 +24,8 @@ class Difference:
     differing: float
     #: The share of our codes at an end of their range, where that end does not stand for zero.
     saturated: float
+    #: Where the difference is largest, with our value and theirs; None if they are equal.
+    example: tuple[tuple[int, ...], float, float] | None = None
 
     @classmethod
     def between(cls, ours: Array, theirs: Array, spec: Spec) -> "Difference":
@@ -39,7 +41,9 @@ class Difference:
         if spec.quant is not None and spec.dtype in CODE_TYPES:
             at_end = np.isin(ours, code_range(spec.dtype))
             saturated = float(np.mean(at_end & (ours != spec.quant.broadcast(ours.ndim)[1])))
-        return cls(float(gaps.max()), float(np.mean(~same)), saturated)
+        place = tuple(map(int, np.unravel_index(gaps.argmax(), gaps.shape)))
+        example = None if same.all() else (place, ours[place].item(), theirs[place].item())
+        return cls(float(gaps.max()), float(np.mean(~same)), saturated, example)
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,12 @@ class Layer:
     accumulated: Difference
     #: With this layer fed the other side's tensors, so that only its own difference shows.
     isolated: Difference
+
+    @property
+    def label(self) -> str:
+        """Converters join the names of all that they fuse with ";". The first is the layer's."""
+        first, _, rest = self.name.partition(";")
+        return f"{first};…" if len(rest) > 20 else self.name
 
     def differs(self, steps: int) -> bool:
         """Whether the layer itself is off by more than this many steps, or beyond rounding."""
@@ -79,10 +89,13 @@ class Comparison:
             return f"All {len(self.layers)} tensors {how}."
         layer = self.layers[self.first]
         unit = "" if layer.spec.dtype.kind == "f" else " step(s)"
+        assert layer.isolated.example is not None
+        place, ours, theirs = layer.isolated.example
         count = round(layer.isolated.differing * layer.spec.size)
         return (
-            f"The first layer that differs is #{self.first}, {layer.operator} {layer.name!r}: "
+            f"The first layer that differs is #{self.first}, {layer.operator} {layer.label!r}: "
             f"{count:,} of {layer.spec.size:,} values, by up to {layer.isolated.largest:.3g}{unit}."
+            f" At {list(place)} zeropoint has {ours:.9g} and the other side {theirs:.9g}."
         )
 
 
@@ -93,7 +106,8 @@ def compare_layers(
     network = model.versions.network([array.shape for array in inputs], inputs)
     graph, prepare = network.graph, model.versions.recipe.options.prepare
     named = {n: t for n, t in network.tensors.items() if n in theirs and t.data is None}
-    given = {tensor: _conformed(name, theirs[name], tensor.spec) for name, tensor in named.items()}
+    arrays = {name: _conformed(name, theirs[name], tensor.spec) for name, tensor in named.items()}
+    given = {tensor: arrays[name] for name, tensor in named.items()}
     starts = dict(zip(graph.inputs, [*inputs, *network.states], strict=True))
     computed = [tensor for tensor in given if tensor not in starts]
     if not computed:
@@ -112,8 +126,8 @@ def compare_layers(
             name,
             network.operators.get(name) or _operator(tensor, producers, given),
             tensor.spec,
-            Difference.between(accumulated[tensor], given[tensor], tensor.spec),
-            Difference.between(isolated[tensor], given[tensor], tensor.spec),
+            Difference.between(accumulated[tensor], arrays[name], tensor.spec),
+            Difference.between(isolated[tensor], arrays[name], tensor.spec),
         )
         for name, tensor in named.items()
     ]

@@ -21,7 +21,9 @@ h1, p, .name { overflow-wrap: anywhere; }
 .key.accumulated::before { color: var(--total); }
 .key.isolated::before { color: var(--own); }
 .key { display: block; }
-a { color: inherit; }
+a { color: inherit; text-decoration: none; }
+a:hover { text-decoration: underline; }
+summary { cursor: pointer; }
 svg { width: 100%; font-size: 12px; fill: currentColor; }
 svg line { stroke: var(--line); }
 svg .accumulated { fill: var(--total); }
@@ -97,7 +99,7 @@ def _plot(
         if i % _round_step(len(layers) / 25) == 0:
             add(svg, "text", str(i), x=f"{x + pitch / 2:.1f}", y=floor + 17, text_anchor="middle")
         link = add(svg, "a", href=f"#layer-{i}")
-        add(link, "title", f"#{i} {layer.operator} {layer.name}")
+        add(link, "title", f"#{i} {layer.operator} {layer.label}")
         add(link, "rect", class_="column", x=f"{x:.2f}", width=f"{pitch:.2f}", y=0, height=floor)
         for kind, inset in (("accumulated", 0.08), ("isolated", 0.25)):
             value = measure(layer, getattr(layer, kind))
@@ -129,7 +131,12 @@ def _table(body: Element, comparison: Comparison) -> None:
         row = add(rows, "tr", id=f"layer-{i}", class_=style)
         add(row, "td", str(i))
         add(row, "td", layer.operator)
-        add(row, "td", layer.name, class_="name")
+        if layer.label == layer.name:
+            add(row, "td", layer.name, class_="name")
+        else:
+            details = add(add(row, "td", class_="name"), "details")
+            add(details, "summary", layer.label)
+            add(details, "div", layer.name)
         add(row, "td", str(Spec(layer.spec.shape, layer.spec.dtype)))
         for text in figures(layer.accumulated) + figures(layer.isolated):
             add(row, "td", text, class_="number")
