@@ -59,6 +59,14 @@ class Writer:
         buffer = len(self.model.buffers) - 1
         return self.tensor(values.shape, values.dtype, quant, buffer=buffer, **fields)
 
+    def nibbles(self, values, quant):
+        """A constant of 4-bit codes."""
+        pairs = np.resize(values.astype(np.int8), (-(-values.size // 2), 2))
+        index = self.constant(pairs[:, 0] & 15 | pairs[:, 1] << 4, quant)
+        self.graph.tensors[index].shape = list(values.shape)
+        self.graph.tensors[index].type = schema.TensorType.INT4
+        return index
+
     def add(self, name, inputs, outputs, options=None, **fields):
         """Append an operator. `options` names its table, such as "Conv2D", and `fields` fill it.
 

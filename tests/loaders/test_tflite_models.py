@@ -329,21 +329,13 @@ def sparse(writer, weights, block, damage=0):
     return through(writer, "DENSIFY", stored)
 
 
-def nibbles(writer, weights):
-    codes = weights.astype(np.int8).reshape(-1, 2)
-    stored = writer.constant(codes[:, 0] & 15 | codes[:, 1] << 4, UNITS)
-    writer.graph.tensors[stored].shape = [4, 8]
-    writer.graph.tensors[stored].type = schema.TensorType.INT4
-    return stored
-
-
 STORAGE = {
     "float16": lambda w, values: through(w, "DEQUANTIZE", w.constant(values.astype(np.float16))),
     "int8": lambda w, values: w.constant((2 * values).astype(np.int8), Quantization(0.5)),
     "int8 by row": lambda w, values: w.constant(
         (values * [[1], [2], [4], [8]]).astype(np.int8), Quantization([1, 0.5, 0.25, 0.125], 0, 0)
     ),
-    "int4": nibbles,
+    "int4": lambda w, values: w.nibbles(values, UNITS),
     "sparse": lambda w, values: sparse(w, values, 1),
     "sparse blocks": lambda w, values: sparse(w, values, 4),
 }

@@ -27,9 +27,11 @@ _TYPES = {
     "LESS_EQUAL, GREATER, GREATER_EQUAL",
     ("bBhf", ""): "GELU, SELECT, TILE, STRIDED_SLICE with new axes, RANK, TOPK_V2",
     ("bBf", "bf"): "HARD_SWISH, DEPTH_TO_SPACE, SPACE_TO_DEPTH, ARG_MAX, ARG_MIN, LOG_SOFTMAX, "
-    "L2_NORMALIZATION",
+    "L2_NORMALIZATION, SOFTMAX of long rows",
     ("bBf", ""): "RELU_N1_TO_1, RELU_0_TO_1, ONE_HOT",
     ("bBh", "bh"): "QUANTIZE, QUANTIZE from float, QUANTIZE to another type, DEQUANTIZE",
+    ("b", "b"): "CONV_2D with 4-bit weights, DEPTHWISE_CONV_2D with 4-bit weights",
+    ("b", ""): "FULLY_CONNECTED with 4-bit weights",
     ("bB", "b"): "SOFTMAX to int16",
     ("bhf", "bhf"): "ABS, BATCH_MATMUL",
     ("bhf", "bf"): "RSQRT",

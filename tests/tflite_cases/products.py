@@ -28,6 +28,10 @@ def product_operands(c, shape, weight_shape, axis=0, per_channel=True):
         weights = weights.astype(np.int8)
     bias = c.rng.integers(-500, 500, filters).astype(np.int64 if c.wide else np.int32)
     bias = c.constant(bias, Quantization(scale * quant.scale, 0, 0))
+    if c.variant == "with weights at run time":
+        return x, c.input(weights.shape, quant, weights.dtype, weights), bias, out
+    if c.variant == "with 4-bit weights":
+        return x, c.writer.nibbles(weights, quant), bias, out
     return x, c.constant(weights, quant), bias, out
 
 
@@ -35,13 +39,24 @@ def window(c):
     return {"padding": c.size(0, 1), "strideH": c.size(1, 3), "strideW": c.size(1, 3)}
 
 
+def with_weights(*names):
+    return case(
+        *(
+            f"{name} {how}"
+            for name in names
+            for how in ("with weights at run time", "with 4-bit weights")
+        )
+    )
+
+
 @case("CONV_2D", "CONV_2D in groups", "DEPTHWISE_CONV_2D")
+@with_weights("CONV_2D", "DEPTHWISE_CONV_2D")
 def _(c, name):
     depth, taps = c.size(1, 9), (c.size(1, 3), c.size(1, 3))
     fields = window(c) | c.activation()
     fields |= {"dilationHFactor": c.size(1, 2), "dilationWFactor": c.size(1, 2)}
     if name == "CONV_2D":
-        groups = c.size(2, 3) if c.variant else 1
+        groups = c.size(2, 3) if c.variant == "in groups" else 1
         weights = (groups * c.size(1, 20), *taps, depth)
         *inputs, out = product_operands(c, (2, 11, 12, depth * groups), weights)
         c.add(name, inputs, out, "Conv2D", **fields)
@@ -52,6 +67,7 @@ def _(c, name):
 
 
 @case("FULLY_CONNECTED")
+@with_weights("FULLY_CONNECTED")
 def _(c, name):
     depth = c.size(1, 70)
     x, weights, bias, out = product_operands(c, (3, 9, depth), (c.size(20, 70), depth))
@@ -150,13 +166,19 @@ def _(c, name):
     c.add(name, inputs, quant, options, alignCorners=mode == 1, halfPixelCenters=mode == 2)
 
 
-@case("SOFTMAX", "SOFTMAX to int16", "LOG_SOFTMAX")
+@case("SOFTMAX", "SOFTMAX to int16", "SOFTMAX of long rows", "LOG_SOFTMAX")
 def _(c, name):
-    x = c.input((40, c.pick(1, 2, 10, 300)), c.quant(c.scale(-6, -2)))
+    if c.variant == "of long rows":
+        # The peers fail unless few of the values are large.
+        values = random_array(c.rng, Spec((3, 5000), c.dtype))
+        values[:, 100:] = values[:, 100:] // 2
+        x = c.input(values.shape, c.quant(c.scale(-3, -2)), values=values)
+    else:
+        x = c.input((40, c.pick(1, 2, 10, 300)), c.quant(c.scale(-6, -2)))
     lowest, highest = (0, 0) if c.real else code_range(c.dtype)
     if name == "LOG_SOFTMAX":
         c.add(name, [x], c.quant(1 / 16 / 128**c.wide, highest))
-    elif c.variant:
+    elif c.variant == "to int16":
         c.add(name, [x], Quantization(2**-16, -32768), "Softmax", np.int16, beta=1.0)
     else:
         quant = c.quant(2**-15) if c.wide else c.quant(2**-8, lowest)

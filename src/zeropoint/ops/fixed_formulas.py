@@ -146,9 +146,10 @@ def _reciprocal(m: Integers, total: Any) -> Any:
     return m.reciprocal_of_one_plus(2 * ((total << (31 - m.bit_length(total))) - ONE // 2))
 
 
-def _probability(m: Integers, term: Any, reciprocal: Any, total: Any) -> Any:
-    """A softmax term over the total of the terms, in 65536ths."""
-    return m.shift_away(m.times(term, reciprocal), m.bit_length(total) - 5)
+def _probability(m: Integers, term: Any, reciprocal: Any, total: Any, bits: Any) -> Any:
+    """A softmax term over the total of the terms, with `bits` fraction bits."""
+    shift = m.bit_length(total) + 11 - bits
+    return m.where(shift > 31, 0, m.shift_away(m.times(term, reciprocal), m.min(shift, 31)))
 
 
 def _leading_bits(m: Integers, total: Any) -> Any:

@@ -23,7 +23,7 @@ h1, p, .name { overflow-wrap: anywhere; }
 .key { display: block; }
 a { color: inherit; text-decoration: none; }
 a:hover { text-decoration: underline; }
-summary { cursor: pointer; }
+summary { cursor: pointer; list-style: none; }
 svg { width: 100%; font-size: 12px; fill: currentColor; }
 svg line { stroke: var(--line); }
 svg .accumulated { fill: var(--total); }

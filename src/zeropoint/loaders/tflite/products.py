@@ -127,9 +127,9 @@ def _transpose_conv(layer: Layer) -> Tensor:
     batch, *size, channels = layer.integers(0, 4)
     batch = layer.batch(2) if batch == 1 else batch
     # A size that was worked out for another image would crop this one, or pad it.
-    stale = layer.declared_input(0).data is not None and (
-        x.shape[1:3] != layer.declared_input(2).shape[1:3]
-    )
+    windows = zip(size, weights.shape[1:3], layer.pair("stride"), strict=True)
+    forward = [(n - (taps if layer.options["padding"] else 1)) // s + 1 for n, taps, s in windows]
+    stale = x.shape[1:3] not in (tuple(forward), layer.declared_input(2).shape[1:3])
     if stale or (batch, channels) != (x.shape[0], weights.shape[0]):
         layer.invalid(
             f"its output shape {(batch, *size, channels)} does not fit an input of {x.shape}"

@@ -132,9 +132,8 @@ def softmax(layer: Layer, op: Softmax, x: Tensor) -> Tensor:
     lowest, highest = code_range(dtype)
     if x.quant is None or not (x.dtype == dtype or (x.dtype.itemsize == 1 and dtype == np.int16)):
         layer.no_rule(f"{x.dtype} to {dtype}")
-    if x.shape[-1] >= 2**SUM_SHIFT:
-        layer.no_rule(f"rows of {x.shape[-1]} elements")
-    if dtype.itemsize == 1 and not op.log:
+    # The ordinary kernel sums longer rows more finely than the peers do.
+    if dtype.itemsize == 1 and not op.log and x.shape[-1] < 2**SUM_SHIFT:
         return graph.add(op, x, quant=Quantization(1 / 256, lowest))
 
     largest = graph.add(Reduce("max", (-1,), keepdims=True), x)
@@ -170,8 +169,9 @@ def softmax(layer: Layer, op: Softmax, x: Tensor) -> Tensor:
         quant = Quantization(1 / 16, highest)
         return graph.add(FixedPoint("log_probability"), *operands, dtype=dtype, quant=quant)
     operands = by_distance(exponentials), _integer(layer, "reciprocal", total)
-    quant = Quantization(2**-16, lowest)
-    return graph.add(FixedPoint("probability"), *operands, total, dtype=dtype, quant=quant)
+    bits = 8 * dtype.itemsize
+    probability, quant = FixedPoint("probability", (bits,)), Quantization(2.0**-bits, lowest)
+    return graph.add(probability, *operands, total, dtype=dtype, quant=quant)
 
 
 def _every_int16() -> Array:
