@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from zeropoint.arith.folds import (
     span,
     stored_type,
 )
+from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.folding import elements
@@ -294,6 +295,10 @@ def avg_pool(site: Site[Pool]) -> Launch:
     """An exact sum and one rounding, which any change of scale joins."""
     op, x, out = site.op, site.inputs[0].spec, site.output.spec
     finish = Rescaled.of(averaging(x, out), site, math.prod(op.window) * span(x.dtype))
+    if x.quant is not None and same_encoding(x, out):
+        # A mean of codes is a code, whatever the scale.
+        encode = replace(Encoder.of(out, site), bounded=True)
+        finish = replace(finish, rescaler=ByFloat(encode))
     multipliers = ByWindow.of(site, lambda counts: op.rescaling(out, x, counts).multiplier)
     return _launch(site, _sums(site, Sum), Average(finish, multipliers))
 

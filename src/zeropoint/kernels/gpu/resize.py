@@ -1,7 +1,8 @@
 """Resizing. Positions and weights come from tables, so no ratio is part of the code."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from zeropoint.arith.exact import mix_corners
 from zeropoint.arith.folds import Finish, Rescaled, recoding
 from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, Source, in_epilogue
+from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.cpu.folding import elements
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel
@@ -23,27 +25,124 @@ from zeropoint.ops.sampling import Taps
 from .elementwise import InRuns, map_launch
 from .indexing import Extent, Grid, vector_lanes
 from .launch import Launch
-from .movement import Remapped
+
+
+class Column(NamedTuple):
+    """Some of a thread's channels, all of one output column."""
+
+    output: Value
+    channel: Value
+
+
+class Band(NamedTuple):
+    """One thread's share."""
+
+    columns: list[Column]
+    rows: tuple[Value, Value]
+    #: Give the start of an input row, and the thread's place in a row of the result.
+    line: Callable[[Value], Pointer]
+    piece: Callable[[Value], Piece]
 
 
 @dataclass(frozen=True)
-class Recoded(Source):
-    x: Source
-    finish: Finish
+class Bands:
+    """A thread takes one vector of each output row in a band, from the top down."""
 
-    def load(self, piece: Piece) -> Value:
-        x = self.x.load(piece)
-        return self.finish(x.k, x)
+    x: Pointer
+    #: The input's height and width, and the result's height.
+    sizes: tuple[Size, Size, Size]
+    channels: int
+    #: [image, band, vector of the row]
+    grid: Grid
+    height: Size
+    #: The elements of a row of the result, unless they are whole vectors.
+    ragged: Size | None
+    lanes: int
+
+    @classmethod
+    def of(cls, site: Site[Resize]) -> tuple["Bands", int]:
+        """The bands, and their threads."""
+        (x,), (batch, height, width, channels) = site.inputs, site.output.shape
+        lanes = choose_lanes(site)
+        count = ceil_div(height, choose_height(site, lanes))
+        shape = batch, count, ceil_div(width * channels, lanes)
+        bands = cls(
+            elements(site),
+            (site.size(x.shape[1]), site.size(x.shape[2]), site.size(height)),
+            channels,
+            Grid.of(site, shape),
+            site.size(ceil_div(height, count)),
+            site.size(width * channels) if width * channels % lanes else None,
+            lanes,
+        )
+        return bands, math.prod(shape)
+
+    @property
+    def unit(self) -> int:
+        """The lanes of a `Column`."""
+        return math.gcd(self.channels, self.lanes)
+
+    @contextmanager
+    def mine(self, k: GpuBuilder) -> Iterator[Band]:
+        (height, width, outputs), unit = self.sizes, self.unit
+        with self.grid.item(k) as (image, band, vector):
+            first = vector * self.lanes
+            pitch, live = self.grid.inner[-1].size * self.lanes, None
+            starts = [first + i for i in range(0, self.lanes, unit)]
+            if self.ragged is not None:
+                pitch, live = self.ragged // unit * unit, self.ragged - first
+                starts = [k.min(start, pitch - unit) for start in starts]
+            yield Band(
+                [Column(*Extent(self.channels).split(start)) for start in starts],
+                (band * self.height, k.min((band + 1) * self.height, outputs)),
+                lambda row: self.x + (image * height + row) * width * self.channels,
+                lambda row: Piece((image * outputs + row) * pitch + first, self.lanes, live),
+            )
+
+    def load(self, line: Pointer, column: Column, index: Value) -> Value:
+        """The column's channels of the input's pixel `index`."""
+        return line.load(index * self.channels + column.channel, self.unit)
+
+
+def choose_lanes(site: Site[Resize]) -> int:
+    """A vector of channels; or, if those are few or odd, of a row whose pixels it crosses."""
+    _, _, width, channels = site.output.shape
+    lanes = vector_lanes(channels, site.inputs[0].dtype)
+    return lanes if lanes >= 4 else 4 if width * channels % 8 else 8
+
+
+def choose_height(site: Site[Resize], lanes: int) -> int:
+    """Long bands share more input rows, short ones make more threads."""
+    return int(np.clip(site.output.spec.size // (lanes * 2048 * site.target.cores), 1, 16))
+
+
+@dataclass(frozen=True)
+class Picking(GpuKernel):
+    bands: Bands
+    #: The source of each row and each column of the result.
+    rows: Pointer
+    columns: Pointer
+    finish: Finish
+    y: Epilogue
+
+    def emit(self, k: GpuBuilder) -> None:
+        with self.bands.mine(k) as band:
+            sources = [(column, self.columns.load(column.output)) for column in band.columns]
+            with k.loop(*band.rows) as row:
+                line = band.line(self.rows.load(row))
+                codes = k.concat([self.bands.load(line, *source) for source in sources])
+                self.y.store(k, self.finish(k, codes), band.piece(row))
 
 
 @candidate(Resize, when=lambda site: site.op.picks(site.inputs[0].spec), fuses=in_epilogue)
 def resize_nearest(site: Site[Resize]) -> Launch:
     """Each result is a copy of one code, requantized only if the quantization changes."""
-    rows, columns = (site.op.taps(site.inputs[0].spec, axis).indices[:, 0] for axis in (0, 1))
-    picked = Remapped.of(site, [None, rows, columns], None)
-    x, out = site.inputs[0].spec, site.output.spec
-    source = picked if same_encoding(x, out) else Recoded(picked, recoding(x, out, site))
-    return map_launch(site, source, max(picked.unit, 4))
+    x, (bands, threads) = site.inputs[0].spec, Bands.of(site)
+    rows, columns = (
+        site.constant(site.op.taps(x, a).indices[:, 0].astype(site.index)) for a in (0, 1)
+    )
+    kernel = Picking(bands, rows, columns, recoding(x, site.output.spec, site), Epilogue.of(site))
+    return Launch.over(site, kernel, threads)
 
 
 @dataclass(frozen=True)
@@ -86,27 +185,9 @@ class Table:
         return total.get()
 
 
-class Column(NamedTuple):
-    """Some of a thread's channels, all of one output column."""
-
-    output: Value
-    channel: Value
-
-
 @dataclass(frozen=True)
 class Interpolating(GpuKernel):
-    """A thread takes a vector of each output row in a band, from the top down."""
-
-    x: Pointer
-    #: The input's height and width, and the result's height.
-    sizes: tuple[Size, Size, Size]
-    channels: int
-    #: [image, band, vector of the row]
-    bands: Grid
-    band: Size
-    #: The elements of a row of the result, unless they are whole vectors.
-    ragged: Size | None
-    lanes: int
+    bands: Bands
     rows: Table
     columns: Table
     centre: Value
@@ -117,36 +198,30 @@ class Interpolating(GpuKernel):
     y: Epilogue
 
     def emit(self, k: GpuBuilder) -> None:
-        (height, width, outputs), unit = self.sizes, math.gcd(self.channels, self.lanes)
-        with self.bands.item(k) as (image, band, vector):
-            first = vector * self.lanes
-            pitch, live = self.bands.inner[-1].size * self.lanes, None
-            starts = [first + i for i in range(0, self.lanes, unit)]
-            if self.ragged is not None:
-                pitch, live = self.ragged // unit * unit, self.ragged - first
-                starts = [k.min(start, pitch - unit) for start in starts]
-            columns = [Column(*Extent(self.channels).split(start)) for start in starts]
-            readers = [self._reader(k, column, unit) for column in columns]
+        with self.bands.mine(k) as band:
+            readers = [self._reader(k, column) for column in band.columns]
 
             def along(row: Value) -> Value:
-                line = self.x + (image * height + row) * width * self.channels
+                line = band.line(row)
                 return k.concat([read(line) for read in readers])
 
             down = (self._walker if self.rows.paired else self._mixer)(k, along)
-            with k.loop(band * self.band, k.min((band + 1) * self.band, outputs)) as row:
+            with k.loop(*band.rows) as row:
                 sums = down(row)
                 if self.border:
                     a, b, c = self.border
-                    shares = k.concat([c.load(column.output).repeat(unit) for column in columns])
-                    sums += a.load(row) + b.load(row) * shares
-                offset = (image * outputs + row) * pitch + first
-                self.y.store(k, self.finish(k, sums), Piece(offset, self.lanes, live))
+                    shares = [
+                        c.load(column.output).repeat(self.bands.unit) for column in band.columns
+                    ]
+                    sums += a.load(row) + b.load(row) * k.concat(shares)
+                self.y.store(k, self.finish(k, sums), band.piece(row))
 
-    def _reader(self, k: GpuBuilder, column: Column, lanes: int) -> Callable[[Pointer], Value]:
+    def _reader(self, k: GpuBuilder, column: Column) -> Callable[[Pointer], Value]:
         """Gives the column's sums along any input row."""
+        lanes = self.bands.unit
 
         def codes(line: Pointer, index: Value) -> Value:
-            return line.load(index * self.channels + column.channel, lanes)
+            return self.bands.load(line, column, index)
 
         def centred(line: Pointer, index: Value) -> Value:
             return codes(line, index).cast(f32) - self.centre
@@ -176,11 +251,11 @@ class Interpolating(GpuKernel):
         return by_dots
 
     def _mixer(self, k: GpuBuilder, along: Callable[[Value], Value]) -> Callable[[Value], Value]:
-        return lambda row: self.rows.mix(k, row, self.lanes, along)
+        return lambda row: self.rows.mix(k, row, self.bands.lanes, along)
 
     def _walker(self, k: GpuBuilder, along: Callable[[Value], Value]) -> Callable[[Value], Value]:
         """Keeps the sums of two input rows for as long as output rows lie between them."""
-        upper, lower = (k.var(k.value(0, f32, self.lanes)) for _ in (0, 1))
+        upper, lower = (k.var(k.value(0, f32, self.bands.lanes)) for _ in (0, 1))
         held = [k.var(k.value(-1, k.index)) for _ in (0, 1)]
 
         def down(row: Value) -> Value:
@@ -207,37 +282,15 @@ def _is_exact(site: Site[Resize], mixing: Interpolation) -> bool:
     return bool(site.inputs[0].dtype.itemsize == 1 and whole and small)
 
 
-def choose_lanes(site: Site[Resize]) -> int:
-    """A vector of channels; or, if those are few or odd, of a row whose pixels it crosses."""
-    _, _, width, channels = site.output.shape
-    lanes = vector_lanes(channels, site.inputs[0].dtype)
-    return lanes if lanes >= 4 else 4 if width * channels % 8 else 8
-
-
-def choose_band(site: Site[Resize], threads: int) -> int:
-    """Long bands share more input rows, short ones make more threads."""
-    return int(np.clip(threads // (2048 * site.target.cores), 1, 16))
-
-
 def _interpolate(site: Site[Resize]) -> Launch:
     x, out = site.inputs[0].spec, site.output.spec
-    (batch, height, width, channels), mixing = out.shape, site.op.interpolation(out, x)
-    lanes = choose_lanes(site)
-    band = choose_band(site, out.size // lanes)
-    band = ceil_div(height, ceil_div(height, band))
-    bands = batch, ceil_div(height, band), ceil_div(width * channels, lanes)
+    (bands, threads), mixing = Bands.of(site), site.op.interpolation(out, x)
     finish = Rescaled.of(mixing.rescaling, site, math.inf if x.quant is None else 2.0**100)
     if _keeps_codes(site) and mixing.border is None and site.op.mode != "cubic":
         # A mean of codes is a code. The centre is the same for every quantization.
         finish = replace(finish, rescaler=ByFloat(Encoder(out.dtype, mixing.centre, True)))
     kernel = Interpolating(
-        site.read(site.inputs[0]),
-        (site.size(x.shape[1]), site.size(x.shape[2]), site.size(height)),
-        channels,
-        Grid.of(site, bands),
-        site.size(band),
-        site.size(width * channels) if width * channels % lanes else None,
-        lanes,
+        bands,
         Table.of(site, mixing.rows),
         Table.of(site, mixing.columns),
         site.scalar(mixing.centre, f32),
@@ -246,7 +299,7 @@ def _interpolate(site: Site[Resize]) -> Launch:
         finish,
         Epilogue.of(site),
     )
-    return Launch.over(site, kernel, math.prod(bands))
+    return Launch.over(site, kernel, threads)
 
 
 def _keeps_codes(site: Site[Resize]) -> bool:
