@@ -13,6 +13,7 @@ from zeropoint.ops.softmax import Softmax
 
 from .elementwise import activate
 from .exact import compute, spatial
+from .file import MAX_OPERANDS
 from .layer import Layer, converter, describe, is_index
 
 _REDUCTIONS: dict[str, Kind] = {
@@ -28,6 +29,8 @@ _REDUCTIONS: dict[str, Kind] = {
 def _pool(layer: Layer) -> Tensor:
     x, name = layer.image(layer.operand()), layer.operator.name
     window, stride = layer.pair("filter"), layer.pair("stride")
+    if max(window) > 2 * max(x.shape) + MAX_OPERANDS:
+        layer.invalid(f"its window {window} is far larger than shape {x.shape}")
     padding = layer.padding(x.shape[1:], window)
     whole = window == x.shape[1:3] and not any(map(any, padding))
     if name == "AVERAGE_POOL_2D" and whole and not layer.exact:
