@@ -70,6 +70,7 @@ def test_movement_runs_band_by_band_with_its_neighbours(shape, bands, target, rn
     left, right = movement.split(graph, x, [4, 20], 3)
     right = add_conv(graph, rng, right, 20, (3, 3), Conv(padding=SAME, groups=20))
     x = movement.depth_to_space(graph, movement.concatenate(graph, [left, right], 3), (2, 2))
+    x = movement.take_slices(graph, x, [slice(None), slice(3, -1), slice(1, None)])
     graph.outputs = [add_conv(graph, rng, x, 5, (3, 3), Conv(padding=SAME))]
     monkeypatch.setattr(cpu, "find_chains", one_chain)
     steps = check_kernels(graph, target, rng, threads=2)

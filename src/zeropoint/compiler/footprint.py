@@ -72,7 +72,8 @@ def _footprint(node: Node, tensor: Tensor) -> Footprint:
         rows = shape[1], tensor.shape[1], op.stride[0], op.padding[0][0]
         return Footprint(tensor, shape[0], *rows, extent(window[0], op.dilation[0]))
     if not isinstance(op, Reshape) and (layout := layout_of(node)) is not None:
-        return Footprint(tensor, layout.slabs(tensor.spec.size))
+        result_rows, source_rows, first = layout.leading_rows(tensor.spec.size)
+        return Footprint(tensor, 1, result_rows, source_rows, top=-first)
     return Footprint(tensor, math.prod(shape[: _independent_axes(node, tensor)]))
 
 

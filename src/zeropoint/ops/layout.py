@@ -93,10 +93,19 @@ class Layout:
         row = Layout.of(axes[1], self.offset)
         return row if row.fits(width) else None
 
-    def slabs(self, source_size: int) -> int:
-        """How many equal parts of the result each come from the same part of the source."""
-        count = self.digits[0].size if self.digits else 1
-        return count if self.within_rows(count, source_size) else 1
+    def leading_rows(self, source_size: int) -> tuple[int, int, int]:
+        """Equal parts of the result that come from consecutive equal parts of the source.
+
+        Gives the number of parts in the result and in the source, and the first that is used.
+        """
+        (count, stride), *rest = self.digits or (Digit(1, 0),)
+        if (
+            stride <= 0
+            or source_size % stride
+            or not Layout.of(rest, self.offset % stride).fits(stride)
+        ):
+            return 1, 1, 0
+        return count, source_size // stride, self.offset // stride
 
     def places(self) -> Array:
         """Each element's index in the source."""

@@ -214,7 +214,6 @@ def _conv_transpose(graph: Graph, node: Node, op: ConvTranspose) -> Tensor:
         grouped = movement.reshape(graph, joined, (*pixels, op.groups, count, filters // op.groups))
         grouped = movement.transpose(graph, grouped, (0, 1, 2, 4, 3, 5))
         joined = movement.reshape(graph, grouped, joined.shape)
-        result = movement.depth_to_space(graph, joined, op.stride)
     elif count > _FEW_PHASES:
         return _among_zeros(graph, node, op)
     else:
@@ -222,8 +221,8 @@ def _conv_transpose(graph: Graph, node: Node, op: ConvTranspose) -> Tensor:
             _convolve_phases(graph, node, op, [row], [column], sizes)
             for row, column in product(down, across)
         ]
-        joined = movement.concatenate(graph, parts, 0)
-        result = movement.batch_to_space(graph, joined, op.stride, [(0, 0), (0, 0)])
+        joined = movement.concatenate(graph, parts, 3)
+    result = movement.depth_to_space(graph, joined, op.stride)
     return movement.take_slices(graph, result, list(map(slice, out.shape)), out.name)
 
 
