@@ -10,7 +10,7 @@ form with a free batch and image size. Memory is read from /proc, so this needs 
 import argparse
 import multiprocessing
 import os
-import resource
+import re
 import tempfile
 import time
 import timeit
@@ -120,7 +120,7 @@ def costs(path, shape):
     model = zp.load(path.read_bytes(), threads=1)
     model.run(x)
     loading = time.process_time() - start
-    peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     return loading, call_time(model, x), resident_bytes() - before, peak
 
 
