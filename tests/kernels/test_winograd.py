@@ -10,9 +10,9 @@ from zeropoint.quant import Quantization, code_range
 
 
 @pytest.fixture(autouse=True)
-def without_tiles(target):
-    if target.tiles:
-        pytest.skip("the matrix unit is faster")
+def where_winograd_pays(target):
+    if target.tiles or "dotprod" in target.features:
+        pytest.skip("products of bytes are at least four times as fast as those of words")
 
 
 def kernels(steps):
