@@ -21,6 +21,7 @@ EXCLUDED_NODE_TESTS = {
     "batchnorm_*training_mode training_dropout*": "Training",
     "einsum_*": "float64. All but the diagonal pass in float32",
     "scatternd_*": "`ScatterND` with a `reduction`",
+    "top_k_*int64 top_k_same_values*": "`TopK` of 64-bit integers",
     "mod_*float*": "`Mod` of floats at run time",
     "logsoftmax_small_log_probability_float32*": (
         "The logarithm of a probability within 1e-7 of 1 has that absolute error, and may be 0"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.test_conv import SAME, add_conv
-from tests.support import check_kernels, new_input, random_array
+from tests.support import build, check_kernels, new_input, random_array
 from zeropoint.compiler import cpu
 from zeropoint.compiler.chains import Chain
 from zeropoint.ir import Graph, constant
@@ -75,3 +75,24 @@ def test_movement_runs_band_by_band_with_its_neighbours(shape, bands, target, rn
     monkeypatch.setattr(cpu, "find_chains", one_chain)
     steps = check_kernels(graph, target, rng, threads=2)
     assert {"move_strided", "shuffle_channels"} <= {step.kernel for step in steps}
+
+
+def test_slow_paths_say_so(target):
+    def reason(dtype, shape, op, *others):
+        graph, quant = Graph(), None if dtype == np.float32 else Quantization(1)
+        x = new_input(graph, shape, dtype, quant)
+        others = (x if y is None else constant(np.ones(y, dtype), quant) for y in others)
+        graph.outputs = [graph.add(op, x, *others)]
+        return build(graph, target).steps[-1].reason
+
+    assert "slower" not in reason(np.int8, (4, 4), MatMul(), (4, 4))
+    assert "slower: the operands are float32" in reason(np.float32, (4, 4), MatMul(), (4, 4))
+    assert "slower: the sums need 64 bits" in reason(np.int16, (4, 4), MatMul(), None)
+    sparse = movement.Slice((range(0, 10**6, 100),))
+    assert "one element at a time" in reason(np.int8, (10**6,), sparse)
+
+
+def test_a_large_constant_is_transposed_in_slabs(rng):
+    x = constant(random_array(rng, Spec((1030, 1024), np.int8)))
+    result = movement.Transpose((1, 0)).reference(x.spec.with_shape((1024, 1030)), x)
+    np.testing.assert_array_equal(result, x.values.T)

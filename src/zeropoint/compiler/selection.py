@@ -29,6 +29,7 @@ class Choice(Generic[L]):
         nodes = tuple(name for node in (site.node, *site.fused) for name in node.op.names)
         techniques = (node.op.technique for node in site.fused if node.op.technique)
         reason = "; then ".join([self.candidate.reason, *techniques])
+        reason = "; slower: ".join([reason, *sorted(site.caveats)])
         return Step(self.candidate.name, nodes, reason, site.result.name, site.result.spec)
 
 

@@ -43,6 +43,8 @@ class Site(Arguments, Generic[O]):
     exposed: frozenset[Tensor] = frozenset()
     #: Each of these nodes reads the result of the one before.
     fused: tuple[Node, ...] = ()
+    #: Why the step is slower than its kind, for `explain()`.
+    caveats: set[str] = field(default_factory=set)
     scratch_bytes: int = 0
     margin: int = MARGIN
     temporaries: list[Tensor] = field(default_factory=list)

@@ -58,7 +58,14 @@ class Transpose(Movement):
         return tuple(x.shape[axis] for axis in self.axes)
 
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
-        return inputs[0].values.transpose(self.axes).copy()
+        view = inputs[0].values.transpose(self.axes)
+        if out.size < 2**20 or out.shape[-1] < 64 or view.strides[-1] <= 64:
+            return view.copy()
+        # Narrow slabs keep the lines that they read in the cache, even at a stride of 4096.
+        result = np.empty(out.shape, out.dtype)
+        for start in range(0, out.shape[-1], 8):
+            result[..., start : start + 8] = view[..., start : start + 8]
+        return result
 
 
 @dataclass(frozen=True)

@@ -179,6 +179,9 @@ def _launch(
         tuple(map(site.scalar, (*corner, 0, 0))),
         site.scalar(units if slabs else 1),
     )
+    singly = isinstance(plan.block, Pattern) and plan.block.size == 1
+    if singly and size * repeats > max(site.output.spec.size // 2, _UNIT_BYTES):
+        site.caveats.add("the strides allow only one element at a time")
     cycles = plan.cycles(size * repeats, y)
     return Launch(kernel, repeats if slabs else units, cycles, ordered=bool(slabs))
 

@@ -110,7 +110,15 @@ def choose_dot(site: Site[Conv]) -> Dot:
     return WORD_PAIRS if fits else LONGS
 
 
+def note_slow_products(site: Site[Any], dot: Dot) -> None:
+    if dot.total.kind == "f":
+        site.caveats.add("the operands are float32")
+    elif dot.total.itemsize > 4:
+        site.caveats.add("the sums need 64 bits")
+
+
 def prepare_filters(site: Site[Conv], dot: Dot) -> Filters:
+    note_slow_products(site, dot)
     x, weights = site.inputs[:2]
     count = weights.shape[0]
     codes = weights.values

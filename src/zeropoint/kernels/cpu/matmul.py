@@ -33,7 +33,7 @@ from zeropoint.ops.matmul import MatMul
 from zeropoint.quant import Array, DType, Rescaling, Spec, code_range
 from zeropoint.target import Dot
 
-from .conv_filters import FLOATS, LONGS, WORD_PAIRS, as_activations
+from .conv_filters import FLOATS, LONGS, WORD_PAIRS, as_activations, note_slow_products
 from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 
@@ -230,6 +230,7 @@ def matmul_dot(site: Site[MatMul]) -> Launch:
     total_rows = site.output.spec.size // columns
     rows = total_rows // _batches(b.spec)
     dot, bound = _choose_dot(site, a.spec, b.spec)
+    note_slow_products(site, dot)
     lanes = site.target.vector_bytes // dot.total.itemsize
     height, width, cycles = _block(site, lanes, rows, columns)
     pitch = round_up(depth, dot.depth)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from zeropoint.ir import Tensor, constant
+from zeropoint.ops.composed import cumulative_sum, local_response
 from zeropoint.ops.elementwise import Binary, Cast, Unary
-from zeropoint.ops.movement import Gather, move, pad
+from zeropoint.ops.movement import Gather, move
 from zeropoint.ops.pool import Pool
 from zeropoint.ops.ranking import TopK
 from zeropoint.ops.reduce import Kind, Reduce
@@ -74,21 +75,12 @@ def _top_k(layer: Layer) -> list[Tensor]:
 
 @converter("CUMSUM", note="float32, int32 and int64.")
 def _cumulative_sum(layer: Layer) -> Tensor:
-    """Each round adds the sums so far from twice as far away."""
     x = layer.operand(integers=True)
     if x.quant is not None:
         layer.unsupported(f"it is not defined on {describe(x.spec)}")
     axis = layer.axis(layer.integers(1, 1)[0], len(x.shape))
-
-    def shifted(x: Tensor, distance: int) -> Tensor:
-        widths = (-distance, distance) if layer.options["reverse"] else (distance, -distance)
-        return pad(layer.graph, x, (widths if i == axis else (0, 0) for i in range(len(x.shape))))
-
-    if layer.options["exclusive"] and x.spec.size:
-        x = shifted(x, 1)
-    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-        x = layer.add(Binary("add"), x, shifted(x, 1 << power))
-    return x
+    options = layer.options
+    return cumulative_sum(layer.graph, x, axis, options["exclusive"], options["reverse"])
 
 
 @converter("LOCAL_RESPONSE_NORMALIZATION", note="float32.")
@@ -99,14 +91,8 @@ def _local_response(layer: Layer) -> Tensor:
     if layer.arithmetic != "default":
         # LiteRT's reference kernel, unlike its others, leaves out the last neighbour.
         layer.no_rule()
-    radius = min(options["radius"], x.shape[3])
-    window, padding = (1, 2 * radius + 1), ((0, 0), (radius, radius))
-    pool = Pool("avg", count_include_pad=True, window=window, stride=(1, 1), padding=padding)
-    squares = layer.reshape(graph.add(Unary("square"), x), (1, -1, x.shape[3], 1))
-    mean = layer.reshape(graph.add(pool, squares), x.shape)
-    energy = graph.add(Unary("linear", (options["alpha"] * window[1], options["bias"])), mean)
-    factor = graph.add(Binary("power"), energy, constant(np.float32(-options["beta"])))
-    return graph.add(Binary("multiply"), x, factor)
+    reach = options["radius"], options["radius"]
+    return local_response(graph, x, 3, reach, options["alpha"], options["beta"], options["bias"])
 
 
 @converter("L2_NORMALIZATION")

@@ -6,18 +6,19 @@ from typing import Literal
 import numpy as np
 
 from zeropoint.ir import Tensor, constant
-from zeropoint.loaders.onnx.builder import Builder, from_front, require
+from zeropoint.loaders.onnx.builder import Builder, from_front, refuse, require
 from zeropoint.loaders.onnx.lowering import Codes, Ints, lowers
+from zeropoint.ops import composed
 from zeropoint.ops.logic import Compare, Where
 from zeropoint.ops.movement import (
     Gather,
     GatherND,
     concatenate,
-    pad,
     reshape,
     take_slices,
     transpose,
 )
+from zeropoint.ops.ranking import TopK
 from zeropoint.quant import Array, Spec
 
 _CLAMPED = "an index computed at run time that lies outside the axis takes its nearest end"
@@ -116,17 +117,24 @@ def trilu(graph: Builder, x: Tensor, k: int = 0, *, upper: int = 1) -> Tensor:
 def cumulative_sum(
     graph: Builder, x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0
 ) -> Tensor:
-    """Each round adds the sums from twice as far back."""
-    axis = from_front(axis, len(x.shape))
+    return composed.cumulative_sum(
+        graph, x, from_front(axis, len(x.shape)), bool(exclusive), bool(reverse)
+    )
 
-    def shifted(x: Tensor, distance: int) -> Tensor:
-        ahead = -distance if reverse else distance
-        return pad(
-            graph, x, [(ahead, -ahead) if i == axis else (0, 0) for i in range(len(x.shape))]
-        )
 
-    if exclusive and x.shape[axis]:
-        x = shifted(x, 1)
-    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-        x = graph.binary("add", x, shifted(x, 2**power))
-    return x
+@lowers("TopK", note="of float32, and of integers that int32 holds")
+def top_k(
+    graph: Builder, x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Tensor]:
+    if x.dtype != np.float32 and not np.can_cast(x.dtype, np.int32):
+        refuse(f"{x.dtype} is not supported here")
+    rank, keys = len(x.shape), x
+    axis = from_front(axis, rank)
+    if not largest:
+        # −1 − x reverses the order of signed and of unsigned integers, with no overflow.
+        keys = graph.unary("negative", x)
+        keys = keys if x.dtype.kind == "f" else graph.binary("subtract", keys, 1)
+    order = [*range(axis), *range(axis + 1, rank), axis]
+    places = graph.add(TopK(k), transpose(graph, keys, order), dtype=np.int32)
+    places = transpose(graph, places, map(order.index, range(rank)))
+    return [gather_elements(graph, x, places, axis=axis), graph.cast(places, np.int64)]

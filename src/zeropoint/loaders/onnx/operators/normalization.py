@@ -7,11 +7,10 @@ import numpy as np
 from zeropoint.ir import Tensor
 from zeropoint.loaders.onnx.builder import Builder, from_front, refuse, require
 from zeropoint.loaders.onnx.lowering import lowers
+from zeropoint.ops.composed import local_response
 from zeropoint.ops.movement import reshape
-from zeropoint.ops.pool import Pool
 from zeropoint.ops.reduce import Reduce
 
-from .geometry import on_axis
 from .reductions import reduction
 
 
@@ -147,9 +146,7 @@ def local_response_normalization(
     bias: float = 1,
 ) -> Tensor:
     require(len(x.shape) > 1, f"shape {x.shape} has no channels")
-    real = graph.single(x)
-    padding = (0, 0), ((size - 1) // 2, size // 2)
-    op = Pool("avg", count_include_pad=True, window=(1, size), stride=(1, 1), padding=padding)
-    energy = on_axis(graph, graph.unary("square", real), 1, lambda x: graph.add(op, x))
-    factor = graph.binary("power", graph.unary("linear", energy, alpha, bias), -beta)
-    return graph.cast(graph.binary("multiply", real, factor), x.dtype)
+    require(size > 0, f"size={size} must be positive")
+    reach = (size - 1) // 2, size // 2
+    result = local_response(graph, graph.single(x), 1, reach, alpha / size, beta, bias)
+    return graph.cast(result, x.dtype)
