@@ -59,3 +59,22 @@ def unsupported():
         writer.add(name, [x], [y])
         x = y
     return writer.finish(x)
+
+
+def streaming():
+    """The last three inputs, plus a variable that keeps its first value."""
+    writer = Writer()
+    with writer.subgraph() as first_values:
+        for name, values in (("past", [7, 8]), ("offset", [3, 13, 23])):
+            value = writer.constant(np.int8(values), HALVES)
+            writer.add("ASSIGN_VARIABLE", [writer.variable(name), value], [])
+    x = writer.input((1,), np.int8, HALVES)
+    past, window, kept, offset, y = (writer.tensor((n,), np.int8, HALVES) for n in (2, 3, 2, 3, 3))
+    writer.add("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=first_values)
+    writer.add("READ_VARIABLE", [handle := writer.variable("past")], [past])
+    writer.add("CONCATENATION", [past, x], [window], "Concatenation")
+    writer.add("SLICE", [window, writer.constant([1]), writer.constant([2])], [kept])
+    writer.add("ASSIGN_VARIABLE", [handle, kept], [])
+    writer.add("READ_VARIABLE", [writer.variable("offset")], [offset])
+    writer.add("ADD", [window, offset], [y], "Add")
+    return writer.finish(y)

@@ -67,6 +67,13 @@ class Writer:
         self.graph.tensors[index].type = schema.TensorType.INT4
         return index
 
+    def variable(self, name):
+        """The handle of a variable."""
+        handle = self.tensor((), np.uint8)
+        self.graph.tensors[handle].type = schema.TensorType.RESOURCE
+        self.add("VAR_HANDLE", [], [handle], "VarHandle", container="", sharedName=name)
+        return handle
+
     def add(self, name, inputs, outputs, options=None, **fields):
         """Append an operator. `options` names its table, such as "Conv2D", and `fields` fill it.
 

@@ -174,6 +174,34 @@ def test_misuse(litert):
     yield outcome(interpreter.get_tensor, 99), outcome(interpreter.set_tensor, 99, A)
 
 
+@on_both
+def test_variables(litert):
+    interpreter = reference(litert, model_content=small_models.streaming())
+    interpreter.allocate_tensors()
+    yield [(d["name"], d["dtype"]) for d in interpreter.get_tensor_details()]
+    for seed in range(3):
+        feed(interpreter, seed)
+        yield results(interpreter)
+
+
+def test_signatures_cannot_share_variables():
+    writer = tflite_writer.Writer()
+
+    def store(key, subgraph):
+        x = writer.input((2,), np.float32)
+        writer.add("ASSIGN_VARIABLE", [writer.variable("shared"), x], [])
+        writer.signature(key, {"x": x}, {"y": x}, subgraph)
+        writer.graph.outputs = [x]
+
+    store("first", 0)
+    with writer.subgraph() as index:
+        store("second", index)
+    interpreter = drop_in.Interpreter(model_content=writer.finish(0))
+    interpreter.get_signature_runner("second")(x=np.float32([1, 2]))
+    with pytest.raises(RuntimeError, match="cannot share variables"):
+        interpreter.get_signature_runner("first")(x=np.float32([1, 2]))
+
+
 def test_the_default_resolver_is_the_default_arithmetic():
     data = small_models.convolutions()
     interpreter = drop_in.Interpreter(model_content=data)

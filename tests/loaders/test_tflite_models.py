@@ -6,11 +6,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import zeropoint as zp
 from tests import corpus, small_models
-from tests.small_models import HALVES, UNITS
+from tests.small_models import UNITS
 from tests.support import data_file, random_array
 from tests.tflite_writer import Writer, invoke, reference_interpreter, run_litert, schema
 from zeropoint import Quantization
-from zeropoint.compat.litert import Interpreter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*preserve_all_tensors")
 
@@ -159,41 +158,14 @@ def test_a_transposed_convolution_does_not_crop_a_larger_image():
 # State.
 
 
-def variable(writer, name):
-    handle = writer.tensor((), np.uint8)
-    writer.graph.tensors[handle].type = schema.TensorType.RESOURCE
-    writer.add("VAR_HANDLE", [], [handle], "VarHandle", container="", sharedName=name)
-    return handle
-
-
-def streaming():
-    """The last three inputs, plus a variable that keeps its first value."""
-    writer = Writer()
-    with writer.subgraph() as first_values:
-        for name, values in (("past", [7, 8]), ("offset", [3, 13, 23])):
-            value = writer.constant(np.int8(values), HALVES)
-            writer.add("ASSIGN_VARIABLE", [variable(writer, name), value], [])
-    x = writer.input((1,), np.int8, HALVES)
-    past, window, kept, offset, y = (writer.tensor((n,), np.int8, HALVES) for n in (2, 3, 2, 3, 3))
-    writer.add("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=first_values)
-    writer.add("READ_VARIABLE", [handle := variable(writer, "past")], [past])
-    writer.add("CONCATENATION", [past, x], [window], "Concatenation")
-    writer.add("SLICE", [window, writer.constant([1]), writer.constant([2])], [kept])
-    writer.add("ASSIGN_VARIABLE", [handle, kept], [])
-    writer.add("READ_VARIABLE", [variable(writer, "offset")], [offset])
-    writer.add("ADD", [window, offset], [y], "Add")
-    return writer.finish(y)
-
-
 def test_variables_live_from_call_to_call():
-    data = streaming()
-    model, theirs, drop_in = zp.load(data), reference_interpreter(data), Interpreter(None, data)
-    drop_in.allocate_tensors()
+    data = small_models.streaming()
+    model, theirs = zp.load(data), reference_interpreter(data)
     assert len(model.versions.get(((1,),)).initial_states) == 1
     for code, expected in ((1, [7, 18, 21]), (2, [8, 11, 22]), (5, [1, 12, 25])):
         x = np.int8([code])
         assert model.trace(x)["t5"].codes.tolist() == expected
-        for outputs in (model.run(x), invoke(theirs, [x]), invoke(drop_in, [x])):
+        for outputs in (model.run(x), invoke(theirs, [x])):
             assert outputs[0].tolist() == expected
     model.reset()
     assert model.run(np.int8([1]))[0].tolist() == [7, 18, 21]
@@ -393,3 +365,14 @@ def test_a_file_that_is_cut_off_says_so():
 def test_a_mode_refuses_what_it_cannot_match():
     with pytest.raises(zp.Error, match=r"CONV_2D.*'tflite-micro' has no rule .* quantized uint8"):
         corpus.load("mobilenet_v1_0.25_128_uint8.tflite", arithmetic="tflite-micro")
+
+
+def test_a_mode_refuses_to_quantize_a_float_sum():
+    writer = Writer()
+    x, y = writer.input((2, 9), np.float32), writer.tensor((2,), np.int8, HALVES)
+    mean, magnitude = (writer.tensor((2,), np.float32) for _ in range(2))
+    writer.add("MEAN", [x, writer.constant([1])], [mean], "Reducer")
+    writer.add("ABS", [mean], [magnitude])
+    writer.add("QUANTIZE", [magnitude], [y])
+    with pytest.raises(zp.Error, match=r"node 2 \(QUANTIZE.*float sum"):
+        zp.load(writer.finish(y), arithmetic="litert")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests import corpus
-from tests.support import data_file
+from tests.support import data_file, guarded
 from tests.tflite_writer import run_micro
 from zeropoint.target import host_targets
 from zeropoint.tools.comparison import compare_layers
@@ -55,7 +55,8 @@ def reference_results(name, arithmetic):
 @pytest.mark.parametrize(("name", "instructions", "threads", "arithmetic"), list(runs()))
 def test_kernels_give_the_bytes_of_the_reference(name, instructions, threads, arithmetic):
     model = corpus.load(name, target=instructions, threads=threads, arithmetic=arithmetic)
-    for inputs, expected in reference_results(name, arithmetic):
+    for i, (inputs, expected) in enumerate(reference_results(name, arithmetic)):
+        inputs = [guarded(array, at_end=i == 0) for array in inputs]
         for output, wanted in zip(model.run(*inputs), expected, strict=True):
             np.testing.assert_array_equal(output, wanted, strict=True)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from zeropoint.ir import Tensor, constant
+from zeropoint.loaders import limits
 
 from .layer import Layer, converter
 from .logic import select
@@ -24,6 +25,7 @@ def _handle(layer: Layer) -> Tensor:
 
 @converter("READ_VARIABLE", also="resource")
 def _read(layer: Layer) -> Tensor:
+    limits.check_limit("bytes in one variable", layer.out.nbytes, limits.MAX_FOLDED_BYTES)
     return layer.builder.states.read(_key(layer), layer.out, layer.declared_input(0).name)
 
 

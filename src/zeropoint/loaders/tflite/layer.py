@@ -26,6 +26,8 @@ class Builder(ABC):
     states: States
     #: The batch of the model's inputs, if the file declares 1 for them. Otherwise 1.
     batch: int = 1
+    #: The floats whose last bits depend on the order of a sum.
+    summed: set[Tensor]
 
     @abstractmethod
     def call(self, index: int, arguments: Sequence[Tensor]) -> list[Tensor]:

@@ -8,7 +8,7 @@ import numpy as np
 from zeropoint.ir import Tensor, constant
 from zeropoint.ops import movement
 from zeropoint.ops.elementwise import Binary, Cast
-from zeropoint.ops.movement import Broadcast, Gather, GatherND, move, reshape, take_slices
+from zeropoint.ops.movement import Broadcast, Gather, GatherND, move, take_slices
 from zeropoint.ops.window import Pair
 from zeropoint.quant import Shape, Spec
 
@@ -66,7 +66,7 @@ def _range(layer: Layer) -> Tensor:
 
 @converter("FILL")
 def _fill(layer: Layer) -> Tensor:
-    value = reshape(layer.graph, layer.input(1), ())
+    value = layer.reshape(layer.input(1), ())
     return move(layer.graph, Broadcast(tuple(layer.integers(0))), value)
 
 
@@ -204,7 +204,7 @@ def _strided_slice(layer: Layer) -> Tensor:
             slices.append(slice(part.start, None if flagged("end", entry) else stop, step))
             shape.append(len(range(left[0])[slices[-1]]))
     shape += x.shape[len(slices) :]
-    return reshape(layer.graph, take_slices(layer.graph, x, slices), shape)
+    return layer.reshape(take_slices(layer.graph, x, slices), shape)
 
 
 def _split_evenly(layer: Layer, x: Tensor, axis: int) -> list[Tensor]:
@@ -236,7 +236,7 @@ def _unpack(layer: Layer) -> list[Tensor]:
     if x.shape[axis] != len(layer.operator.outputs):
         layer.invalid(f"axis {axis} of {x.shape} does not give {len(layer.operator.outputs)} parts")
     shape = x.shape[:axis] + x.shape[axis + 1 :]
-    return [reshape(layer.graph, part, shape) for part in _split_evenly(layer, x, axis)]
+    return [layer.reshape(part, shape) for part in _split_evenly(layer, x, axis)]
 
 
 @converter("CONCATENATION")

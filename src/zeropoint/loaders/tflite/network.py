@@ -5,9 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from zeropoint.errors import InvalidTypeError, InvalidValueError, ModelError, UnsupportedError
-from zeropoint.ir import Graph, Node, Tensor, evaluate
+from zeropoint.ir import Graph, Node, Op, Tensor, evaluate
 from zeropoint.loaders import limits
 from zeropoint.loaders.source import Network
+from zeropoint.ops.conv import Conv
+from zeropoint.ops.conv_transpose import ConvTranspose
+from zeropoint.ops.matmul import MatMul
+from zeropoint.ops.pool import Pool
+from zeropoint.ops.reduce import Reduce
+from zeropoint.ops.softmax import Softmax
 from zeropoint.quant import Shape, Spec
 
 from .file import File, Operator
@@ -31,7 +37,7 @@ class _Builder(Builder):
 
     def __init__(self, file: File, arithmetic: str, states: States) -> None:
         self.file, self.arithmetic, self.states = file, arithmetic, states
-        self.graph = Graph()
+        self.graph, self.summed = Graph(), set()
         self._folded_bytes = self._operators = self._depth = 0
 
     def build(self, index: int, shapes: Sequence[Shape]) -> Network:
@@ -95,6 +101,8 @@ class _Builder(Builder):
                 output = Tensor(output.spec, output.name, data)
             else:
                 self.graph.nodes.append(Node(node.op, inputs, output))
+            if output.dtype.kind == "f" and (_sums(node.op) or self.summed.intersection(inputs)):
+                self.summed.add(output)
             adopted[node.output] = output
         return adopted
 
@@ -192,6 +200,12 @@ class _Scope:
         self.values |= {index: adopted.get(tensor, tensor) for index, tensor in written.items()}
         for key, tensor in stored.items():
             self._builder.states.write(key, adopted.get(tensor, tensor))
+
+
+def _sums(op: Op) -> bool:
+    if isinstance(op, Pool | Reduce):
+        return op.kind not in ("min", "max")
+    return isinstance(op, Conv | ConvTranspose | MatMul | Softmax)
 
 
 def _absence(operator: str) -> str:

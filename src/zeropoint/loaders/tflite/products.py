@@ -38,7 +38,7 @@ def _bias(layer: Layer, position: int) -> list[Tensor]:
         return []
     if bias.data is not None:
         return [constant(bias.data.reshape(-1), name=bias.name)]
-    return [reshape(layer.graph, bias, [-1])]
+    return [layer.reshape(bias, [-1])]
 
 
 def _convolve(layer: Layer, x: Tensor, weights: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ def _quantize(layer: Layer, x: Tensor) -> Tensor:
     graph = layer.graph
     if x.dtype != np.float32:
         layer.no_rule(f"{x.dtype}")
+    if x in layer.builder.summed:
+        layer.no_rule("the result of a float sum, whose order decides some of the codes")
     steps = graph.add(Binary("divide"), x, constant(_F32(layer.out.scale)))
     steps = graph.add(Unary("clip", (-(2.0**20), 2.0**20)), steps)
     # Doubling is exact, and truncating then leaves whole halves to round.
