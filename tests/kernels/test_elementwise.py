@@ -200,6 +200,16 @@ def test_requantizing_relu_matches_by_table_or_arithmetic(target, rng, dtype):
         check_kernels(graph, target, rng, arrays=[every_code(np.dtype(dtype))])
 
 
+@pytest.mark.parametrize("dtype", BYTES)
+@pytest.mark.parametrize("function", ["leaky_relu", "requantize", "abs", "linear", "hard_sigmoid"])
+def test_straight_lines_match_their_table(target, rng, function, dtype):
+    codes = np.resize(every_code(np.dtype(dtype)), 256 + 7)
+    for _ in range(8):
+        inputs, out = [(codes.shape, dtype, random_quant(rng, dtype))], BYTES[rng.integers(2)]
+        graph = one_node(unary(function), inputs, out, random_quant(rng, out))
+        check_kernels(graph, target, rng, arrays=[codes])
+
+
 def test_a_subgraph_with_one_source_is_one_table(target, rng):
     graph = Graph()
     x = new_input(graph, (4, 64), np.uint8, Quantization(0.05, 120))

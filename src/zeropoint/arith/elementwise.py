@@ -25,6 +25,7 @@ from zeropoint.quant import DType, Spec, code_range
 
 from .exact import fixed_point_stage
 from .integers import CastStage, IntegerStage
+from .lines import LinesStage
 from .logic import TruthStage, logic_stage
 from .pair_sum import USUAL_EXCEPTIONS, Fit, PairSumStage, find_fit
 from .reals import DequantizeStage, FormulaStage, QuantizeStage
@@ -146,9 +147,9 @@ def make_stage(node: Node, arguments: Arguments) -> Stage:
 def _lookup(op: Lookup, x: Spec, out: Spec, arguments: Arguments) -> Stage:
     bytewise = all(is_codes(spec) and spec.dtype.itemsize == 1 for spec in (x, out))
     if bytewise and arguments.specialised and not Abilities.of(arguments).quick_lookup:
-        arithmetic = RequantizeStage.fit(op.table, x, out, arguments)
-        if arithmetic is not None:
-            return arithmetic
+        for kind in (LinesStage, RequantizeStage):
+            if (arithmetic := kind.fit(op.table, x, out, arguments)) is not None:
+                return arithmetic
     return LookupStage(arguments.constant(np.frombuffer(op.table, out.dtype)))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zeropoint.lang import Arguments, Builder, Value, f32, i32, u32
+from zeropoint.lang import Arguments, Builder, Value, f32, i16, i32, u32
 from zeropoint.ops.elementwise import Binary
 from zeropoint.quant import Rescaling, Spec
 
@@ -100,6 +100,8 @@ class ScaledStage(Stage):
         )
 
     def __call__(self, k: Builder, *inputs: Value) -> Value:
+        if self.centre.vector_bytes == 16 and self.function in ("multiply", "prelu"):
+            return self._by_words(k, *inputs)
         (a, b), (first, second) = self.centre(k, *inputs), self.ratios
         if self.exact is not None:
             terms = [(a, first), (b, second)]
@@ -117,6 +119,15 @@ class ScaledStage(Stage):
             difference = a * first - b * second
             steps = difference * difference
         return self.centre.restore(self.encode(k, steps))
+
+    def _by_words(self, k: Builder, *inputs: Value) -> Value:
+        """Registers of 16 bytes widen cheaply, even as part of a product, which is exact."""
+        pairs = zip(inputs, self.centre.zero_points, strict=True)
+        a, b = (codes.cast(i16) - zero_point.cast(i16) for codes, zero_point in pairs)
+        ratio = self.ratios[1]
+        if self.function == "prelu":
+            b, ratio = k.select(a > 0, 1, b), k.select(a > 0, *self.ratios)
+        return self.encode(k, (a.cast(i32) * b.cast(i32)).cast(f32) * ratio)
 
 
 @dataclass(frozen=True)
