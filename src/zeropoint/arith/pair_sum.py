@@ -175,8 +175,10 @@ class PairSumStage(Stage):
             return k.concat([self._by_dot_products(k, *pair) for pair in registers])
         sums = self.bias.view(i32)
         for i, codes in enumerate((a, b)):
-            factor, multiplier = (_half(word, i) for word in (self.factors, self.multipliers))
-            sums += (codes.cast(i16) * factor).cast(i32) * multiplier.cast(i32).repeat(a.lanes)
+            # Widening both sides here lets each product be one instruction that widens.
+            factor = _half(self.factors, i).cast(codes.dtype).repeat(a.lanes)
+            multiplier = _half(self.multipliers, i).repeat(a.lanes)
+            sums += (codes.cast(i16) * factor.cast(i16)).cast(i32) * multiplier.cast(i32)
         return k.narrow(sums >> self.shift, self.dtype)
 
     def _by_dot_products(self, k: Builder, a: Value, b: Value) -> Value:
