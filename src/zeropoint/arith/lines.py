@@ -60,7 +60,7 @@ def _line(least: Array, beyond: Array) -> dict[int, tuple[int, int]]:
 def _fit(entries: Array, knee: int) -> Fit | None:
     """Entries at either extreme may come from a clamp, so they bound a line on one side only."""
     lowest, highest = entries.min(), entries.max()
-    for sides in ([_CODES >= -128], [_CODES < knee, _CODES >= knee]):
+    for sides in ([_CODES >= -128], [knee > _CODES, knee <= _CODES]):
         for shift in range(7, 2, -1):
             least = np.where(entries > lowest, entries << 16 + shift, -_UNBOUNDED)
             beyond = np.where(entries < highest, entries + 1 << 16 + shift, _UNBOUNDED)
