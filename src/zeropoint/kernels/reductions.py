@@ -67,13 +67,13 @@ class Product:
     def set_exponent_aside(self) -> None:
         """Factors between two calls must not move the exponent by more than 1000."""
         power = self._k.min((self._total.get().view(i64) >> 52) & 0x7FF, 2045) - 1023
-        self.multiply(two_to(-power))
+        self.multiply(_two_to(-power))
         self._exponent.set(self._exponent.get() + power)
 
     def result(self) -> Value:
         """Call `set_exponent_aside` last."""
-        return self._total.get() * two_to(self._k.clamp(self._exponent.get(), -1000, 1000))
+        return self._total.get() * _two_to(self._k.clamp(self._exponent.get(), -1000, 1000))
 
 
-def two_to(power: Value) -> Value:
+def _two_to(power: Value) -> Value:
     return ((power + 1023) << 52).view(f64)

@@ -288,8 +288,3 @@ CANDIDATES = (
     reduce_short_products,
     reduce_in_order,
 )
-_finish, _is_foldable, _needs_order = finish_of, is_foldable, needs_order
-
-
-def _fold(site: Site[Reduce], along_rows: bool) -> Fold:
-    return fold_of(site)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from zeropoint.arith.folds import Finish, Fold
 from zeropoint.arith.reals import Decoder
-from zeropoint.kernels.reductions import Product, two_to
+from zeropoint.kernels.reductions import Product
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, f64
 from zeropoint.quant import DType
 
@@ -298,6 +298,3 @@ class InOrder(CpuKernel):
                     squares.set(squares.get() + real * real)
             product.set_exponent_aside()
         return product.result() if self.multiplies else squares.get()
-
-
-_two_to = two_to
