@@ -33,8 +33,9 @@ def _pool(
     """`apply` pools an NHWC tensor. More than two spatial axes are pooled one after another."""
     check_not_double(x)
     axes = slides(x.shape[2:], attributes.get("kernel_shape", ()), attributes)
-    explicit = attributes.get("auto_pad", "NOTSET") == "NOTSET"
-    rounding = {"ceil_mode": explicit and bool(attributes.get("ceil_mode"))}
+    # As in ONNX Runtime and in ONNX's shape inference, "VALID" is no more than pads of 0.
+    same = attributes.get("auto_pad", "").startswith("SAME")
+    rounding = {"ceil_mode": bool(attributes.get("ceil_mode")) and not same}
     if len(axes) <= 2:
         return on_image(graph, x, functools.partial(apply, planar(axes) | rounding))
     for axis, slide in enumerate(axes, start=2):
@@ -192,14 +193,14 @@ def upsample(graph: Builder, x: Codes, scales: Floats, *, mode: Mode = "nearest"
         axis: _Stretch(_scaled_size(x.shape[axis], scale), scale)
         for axis, scale in enumerate(scales)
     }
-    return _resize(
-        graph,
-        x,
-        stretches,
-        mode="bilinear" if mode == "linear" else mode,
-        coordinates="asymmetric",
-        rounding="ceil" if min(scales, default=1) < 1 else "floor",
-    )
+    if mode != "nearest":
+        smooth = "bilinear" if mode == "linear" else mode
+        return _resize(graph, x, stretches, mode=smooth, coordinates="asymmetric")
+    # Positions round up along the axes that shrink, and down along the others.
+    for rounding, shrinks in (("ceil", True), ("floor", False)):
+        some = {axis: one for axis, one in stretches.items() if (scales[axis] < 1) == shrinks}
+        x = _resize(graph, x, some, mode=mode, coordinates="asymmetric", rounding=rounding)
+    return x
 
 
 class _Stretch(NamedTuple):
