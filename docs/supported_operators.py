@@ -95,6 +95,19 @@ on every device, `"reference"` included. The float tensors in between are never 
   steps, and is otherwise added in float.
 - An integer input that is always dequantized alike, and an output of `QuantizeLinear`, show their
   quantization in `model.inputs` and `model.outputs`.
+- After `DynamicQuantizeLinear`, products sum integers too, and apply the run-time scale and zero
+  point as they finish.
+
+A product that the file leaves in float32 runs natively, and `explain()` marks it as slower.
+
+### Layout
+
+NCHW graphs run channels-last, with a transposition only where an input or an output needs one. A
+chain of reshapes, transposes and slices is at most one copy, and so is a chain of channel splits,
+joins and shuffles. Padding goes into the convolution or pooling after it, and a choice of channels
+goes into the weights beside it where that adds little work. A concatenation is free if its parts
+lie one after another in memory, and is otherwise one pass that also applies the elementwise
+operators after it.
 
 ### Inputs that shape the graph
 

@@ -96,6 +96,9 @@ INVALID = {
     "axes in tensor": lambda w, x: w.Reshape(x, [3] + [1] * limits.MAX_RANK),
     "constants to compute": lambda w, x: w.ConstantOfShape([2**30]),
     "in use at once": lambda w, x: w.Relu(w.Expand(x, [2**29, 3])),
+    "around the input of conv2d": lambda w, x: w.Conv(
+        w.Reshape(x, [1, 1, 3]), np.ones((1, 1, 3), "f4"), dilations=[2**30], pads=[2**30] * 2
+    ),
     "outputs of nodes": lambda w, x: w.Sum(*[x] * limits.MAX_OPERANDS),
     "100,001 nodes; the limit": lambda w, x: chain(w, x, limits.MAX_NODES + 1),
 }
