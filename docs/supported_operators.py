@@ -103,11 +103,11 @@ A product that the file leaves in float32 runs natively, and `explain()` marks i
 ### Layout
 
 NCHW graphs run channels-last, with a transposition only where an input or an output needs one. A
-chain of reshapes, transposes and slices is at most one copy, and so is a chain of channel splits,
-joins and shuffles. Padding goes into the convolution or pooling after it, and a choice of channels
-goes into the weights beside it where that adds little work. A concatenation is free if its parts
-lie one after another in memory, and is otherwise one pass that also applies the elementwise
-operators after it.
+chain of reshapes, transposes and slices is one copy unless it is irregular, and so is a chain of
+channel splits, joins and shuffles of a few tensors. Padding goes into the convolution or pooling
+after it, and a choice of channels goes into the weights beside it where that adds little work. A
+concatenation is free if its parts lie one after another in memory, and is otherwise one pass that
+also applies the elementwise operators after it.
 
 ### Inputs that shape the graph
 
