@@ -13,7 +13,7 @@ from zeropoint.compiler.gpu import Place
 from zeropoint.lang import Value, Variable, boolean, i32, i64
 from zeropoint.lang.builder import COMPARISONS
 from zeropoint.lang.gpu import WARP, GpuBuilder
-from zeropoint.runtime.gpu.device import Device, Memory, whole_words
+from zeropoint.runtime.gpu.device import Device, Memory
 
 
 def _divide(a, b):
@@ -162,6 +162,9 @@ class Simulator(GpuBuilder):
         buffer, start = pointer.handle.raw
         return buffer, start + offset.cast(i64) * pointer.dtype.itemsize
 
+    def low_bits(self, pointer):
+        return pointer.handle.raw[1].cast(self.index) & 3
+
     def _bytes(self, pointer, lanes, active):
         (buffer, start), size = pointer.handle.raw, lanes * pointer.dtype.itemsize
         starts = np.broadcast_to(start.handle.array[:, 0], self.count)[active]
@@ -226,7 +229,7 @@ class SimulatedDevice(Device):
         pass
 
     def allocate(self, nbytes):
-        return Memory(garbage(whole_words(nbytes)), nbytes, lambda memory: None)
+        return Memory(garbage(nbytes), nbytes, lambda memory: None)
 
     def write(self, memory, array, offset=0):
         memory.handle[offset : offset + array.nbytes] = array.reshape(-1).view(np.uint8)

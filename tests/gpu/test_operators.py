@@ -103,7 +103,8 @@ def test_reductions(gpu, rng, dtype, specialised):
     case(graph, rng, Reduce("argmax", (1,)), (50, 21), dtype, result=np.int64)
     case(graph, rng, Reduce("argmin", (0,), last_index=True), (20_000,), dtype, result=np.int32)
     case(graph, rng, Reduce("sum", (1,)), (3, 0), dtype)
-    case(graph, rng, Reduce("mean", (1, 2)), (2, 40, 36, 3), dtype, 0.001)
+    case(graph, rng, Reduce("mean", (1, 2)), (2, 41, 37, 3), dtype, 0.001)
+    case(graph, rng, Reduce("mean", (1, 2)), (5, 7, 7), dtype)
     check(graph, gpu, rng, specialised=specialised)
 
 

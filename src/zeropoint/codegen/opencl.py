@@ -269,6 +269,9 @@ class OpenClBuilder(GpuBuilder):
         moved = f"{pointer.handle.raw} + (long){offset.handle[0]} * {pointer.dtype.itemsize}"
         return self.name(f"{_space(pointer)} uchar *", moved)
 
+    def low_bits(self, pointer: Pointer) -> Value:
+        return self.define(self.index, [f"(size_t){pointer.handle.raw} & 3"])
+
     def read(self, pointer: Pointer, lanes: int) -> Value:
         unit, count, kind = _access(pointer.dtype.itemsize * lanes)
         name = self.name(kind, f"*({_space(pointer)} const {kind} *){pointer.handle.raw}")

@@ -16,7 +16,7 @@ from zeropoint.target.gpu import GpuTarget
 
 from .builder import Builder
 from .kernel import bind
-from .types import DType, i32, u8, u32
+from .types import DType, i32, u8, u16, u32, u64
 from .values import Operand, Pointer, Size, Value
 
 #: The bytes of the widest access.
@@ -65,6 +65,10 @@ class GpuBuilder(Builder):
     @abstractmethod
     def displace(self, pointer: Pointer, offset: Value) -> Any:
         """The raw address `offset` elements on."""
+
+    @abstractmethod
+    def low_bits(self, pointer: Pointer) -> Value:
+        """The address's remainder by 4, as an index."""
 
     @abstractmethod
     def read(self, pointer: Pointer, lanes: int) -> Value:
@@ -144,8 +148,29 @@ class GpuBuilder(Builder):
         return self.concat([self.read(pointer + i, n) for i, n in self._accesses(pointer, lanes)])
 
     def store(self, pointer: Pointer, value: Value) -> None:
+        if _straddles_words(pointer, value):
+            self._store_by_words(pointer.view(u8), value.view(u32))
+            return
         for start, count in self._accesses(pointer, value.lanes):
             self.write(pointer + start, value[start : start + count])
+
+    def _store_by_words(self, pointer: Pointer, words: Value) -> None:
+        """The bytes before the first aligned word, the words, and the bytes after them."""
+        head = -self.low_bits(pointer) & 3
+        *body, last = self.skip_bytes(self.concat([words, words[0]]), head).split(1)
+
+        def put(condition: Value | bool, offset: Size, bits: Value, dtype: DType) -> None:
+            with self.when(condition):
+                self.write((pointer + offset).view(dtype), bits.cast(dtype))
+
+        odd, tail, end = head & 1, 4 - head, head + 4 * len(body)
+        put(odd.ne(0), 0, words[0], u8)
+        put(head >= 2, odd, words[0] >> (odd * 8).cast(u32), u16)
+        for i, word in enumerate(body):
+            put(True, head + 4 * i, word, u32)
+        put(head.eq(0), end, last, u32)
+        put((tail & 2).ne(0), end, last, u16)
+        put(odd.ne(0), 4 * words.lanes - 1, words[words.lanes - 1] >> 24, u8)
 
     def load_if(self, condition: Value | bool, pointer: Pointer, fill: Value) -> Value:
         """As many elements as `fill` has, or `fill` itself without touching memory."""
@@ -175,10 +200,15 @@ class GpuBuilder(Builder):
         if isinstance(count, int):
             self.store(pointer, value[:count])
             return
-        granule = self._granule(value.lanes, count)
-        for start in range(0, value.lanes, granule):
-            with self.when(count > start):
-                self.store(pointer + start, value[start : start + granule])
+        granule, partial = self._granule(value.lanes, count), None
+        if _straddles_words(pointer, value):
+            with self.when(count >= value.lanes):
+                self.store(pointer, value)
+            partial = count < value.lanes
+        with self.when(True if partial is None else partial):
+            for start in range(0, value.lanes, granule):
+                with self.when(count > start):
+                    self.store(pointer + start, value[start : start + granule])
 
     # Primitives.
 
@@ -189,6 +219,11 @@ class GpuBuilder(Builder):
     def permute(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         """Four of the eight bytes of two 4-byte values."""
         return self.concat([a.view(u8), b.view(u8)]).shuffle(lanes).view(a.dtype)
+
+    def skip_bytes(self, words: Value, count: Value) -> Value:
+        """One word fewer than given, from byte `count` on, which is at most 3."""
+        pairs = (words[i : i + 2].view(u64) for i in range(words.lanes - 1))
+        return self.concat([(pair >> (count * 8).cast(u64)).cast(u32) for pair in pairs])
 
     def combine(
         self,
@@ -228,6 +263,12 @@ class GpuBuilder(Builder):
             self.barrier()
             half.set(half.get() >> 1)
         return posted_by(first)
+
+
+def _straddles_words(pointer: Pointer, value: Value) -> bool:
+    """Whether the value is several words of bytes, at an address that may be odd."""
+    long = value.dtype.itemsize == 1 and value.lanes >= 8 and value.lanes % 4 == 0
+    return long and pointer.handle.alignment == 1
 
 
 def is_byte_dot(total: Value, a: Value, b: Value) -> bool:

@@ -70,6 +70,10 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
         element = ir.IntType(8 * pointer.dtype.itemsize)
         return self.ir.gep(pointer.handle.raw, [offset.handle], source_etype=element)
 
+    def low_bits(self, pointer: Pointer) -> Value:
+        address = self.ir.ptrtoint(pointer.handle.raw, llvm_type(self.index))
+        return Value(self, address, self.index) & 3
+
     def read(self, pointer: Pointer, lanes: int) -> Value:
         nbytes = lanes * pointer.dtype.itemsize
         unit, count = (u32, nbytes // 4) if nbytes >= 4 else (pointer.dtype, lanes)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from zeropoint.kernels.site import Site
@@ -147,15 +146,26 @@ def within(position: Value, size: Size) -> Value:
     return position.k.binary("<", _unsigned(position), _unsigned(size))
 
 
-def load_unaligned(k: GpuBuilder, array: Pointer, size: Size, offset: Value, lanes: int) -> Value:
-    """Bytes from any offset, by the words that hold them. Those outside the array hold anything."""
-    if array.handle.alignment < 4:
-        return array.load(offset, lanes, size - offset, skip=-offset)
-    first, shift = offset >> 2, ((offset & 3) * 8).cast(u64)
-    start, count, none = array.view(u32) + first, size + 3 >> 2, k.value(0, u32)
-    words = [k.load_if(within(first + i, count), start + i, none) for i in range(lanes // 4 + 1)]
-    pairs = (k.concat(pair).view(u64) for pair in pairwise(words))
-    return k.concat([(pair >> shift).cast(u32) for pair in pairs]).view(array.dtype)
+class Bytes:
+    """Loads from any offset of an array of bytes, by the aligned words that hold them."""
+
+    def __init__(self, k: GpuBuilder, array: Pointer, size: Size) -> None:
+        self._k, self._array, self._size = k, array, size
+        self._whole = size >> 2
+        #: The array's last word, if it is incomplete, stands in for all words outside.
+        self._last = array.load(self._whole * 4, 4, size & 3).view(u32)
+
+    def load(self, offset: Value, lanes: int) -> Value:
+        """Lanes outside the array hold anything."""
+        k, array, first = self._k, self._array, offset >> 2
+        if array.handle.alignment < 4:
+            return array.load(offset, lanes, self._size - offset, skip=-offset)
+        start = array.view(u32) + first
+        words = [
+            k.load_if(within(first + i, self._whole), start + i, self._last)
+            for i in range(lanes // 4 + 1)
+        ]
+        return k.skip_bytes(k.concat(words), offset & 3).view(array.dtype)
 
 
 def _unsigned(number: Any) -> Any:

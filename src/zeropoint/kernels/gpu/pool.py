@@ -32,7 +32,7 @@ from zeropoint.ops.reduce import averaging, same_encoding
 from zeropoint.quant import Array
 
 from .folding import Totals
-from .indexing import Grid, load_unaligned, vector_lanes, within
+from .indexing import Bytes, Grid, vector_lanes, within
 from .launch import Launch
 from .window import Axis, axes_of
 
@@ -124,7 +124,8 @@ class Pooling(GpuKernel):
             first, column, channel = tile_row * height, tile_column * width, vector * depth
             top, left = rows.start(first), columns.start(column)
             corner = ((image * rows.inputs + top) * columns.inputs + left) * self.channels + channel
-            windows = (self._unrolled if self.unrolled else self._looped)(k, corner, top, left)
+            x = self.x if self.size is None else Bytes(k, self.x, self.size)
+            windows = (self._unrolled if self.unrolled else self._looped)(k, x, corner, top, left)
             pitch = self.tiles.inner[1].size * width if self.even else columns.outputs
             live: Size = width * depth
             if not self.even:
@@ -141,10 +142,12 @@ class Pooling(GpuKernel):
                 )
             self.y.store(k, k.concat(values), *pieces)
 
-    def _unrolled(self, k: GpuBuilder, corner: Value, top: Value, left: Value) -> list[Value]:
+    def _unrolled(
+        self, k: GpuBuilder, x: Pointer | Bytes, corner: Value, top: Value, left: Value
+    ) -> list[Value]:
         """Each input row is folded once, for all the windows that it lies in."""
         (rows, columns), totals = self.axes, self.totals
-        read = (self._pixels if self.tile.width == 1 else self._runs)(k, left)
+        read = (self._pixels if self.tile.width == 1 else self._runs)(k, x, left)
         taps = {
             i: read(corner + i * columns.inputs * self.channels, within(top + i, rows.inputs))
             for i in rows.reach(self.tile.height)
@@ -159,15 +162,15 @@ class Pooling(GpuKernel):
             for window in map(rows.positions, range(self.tile.height))
         ]
 
-    def _pixels(self, k: GpuBuilder, left: Value) -> Reader:
+    def _pixels(self, k: GpuBuilder, x: Pointer | Bytes, left: Value) -> Reader:
         """Each tap is a load."""
         columns = self.axes[1]
         across = {j: columns.holds(left + j) for j in columns.positions(0)}
         return lambda line, down: [
-            self._tap(k, line + j * self.channels, both(down, across[j])) for j in across
+            self._tap(k, x, line + j * self.channels, both(down, across[j])) for j in across
         ]
 
-    def _runs(self, k: GpuBuilder, left: Value) -> Reader:
+    def _runs(self, k: GpuBuilder, x: Pointer | Bytes, left: Value) -> Reader:
         """One run of bytes holds all taps of a row of windows."""
         columns, (_, width, depth) = self.axes[1], self.tile
         pixels = range(columns.reach(width)[-1] + 1)
@@ -181,32 +184,33 @@ class Pooling(GpuKernel):
         orders = picks[..., None] * depth + np.arange(depth)
 
         def read(line: Value, down: Value) -> list[Value]:
-            assert self.size is not None
-            words = load_unaligned(k, self.x, self.size, line, lanes).view(u32)
+            words = x.load(line, lanes).view(u32)
             run = k.select(down, fill ^ ((words ^ fill) & mask), fill).view(self.x.dtype)
-            return [run.shuffle(order.flat) for order in orders]
+            return [run.shuffle(order.ravel()) for order in orders]
 
         return read
 
-    def _looped(self, k: GpuBuilder, corner: Value, top: Value, left: Value) -> list[Value]:
+    def _looped(
+        self, k: GpuBuilder, x: Pointer | Bytes, corner: Value, top: Value, left: Value
+    ) -> list[Value]:
         rows, columns = self.axes
         total = k.var(self.totals.none(k, self.tile.depth))
         with k.loop(rows.taps) as i, k.loop(columns.taps) as j:
             down, across = i * rows.dilation, j * columns.dilation
             inside = both(rows.holds(top + down), columns.holds(left + across))
             distance = down * columns.inputs + across
-            tap = self._tap(k, corner + distance * self.channels, inside)
+            tap = self._tap(k, x, corner + distance * self.channels, inside)
             # Padding ties with the lowest element, so it takes the position that loses ties.
             pixel = top * columns.inputs + left + distance
             position = k.select(inside, pixel, rows.inputs * columns.inputs)
             total.set(self.totals.add(k, total.get(), tap, position))
         return [total.get()]
 
-    def _tap(self, k: GpuBuilder, offset: Value, inside: Value | bool) -> Value:
+    def _tap(self, k: GpuBuilder, x: Pointer | Bytes, offset: Value, inside: Value | bool) -> Value:
         fill = self._fill(k, self.tile.depth)
-        if self.size is None:
-            return k.load_if(inside, self.x + offset, fill)
-        words = load_unaligned(k, self.x, self.size, offset, fill.lanes).view(u32)
+        if isinstance(x, Pointer):
+            return k.load_if(inside, x + offset, fill)
+        words = x.load(offset, fill.lanes).view(u32)
         return k.select(inside, words, fill.view(u32)).view(fill.dtype)
 
     def _fill(self, k: GpuBuilder, lanes: int) -> Value:

@@ -5,22 +5,24 @@ a second launch merges their totals.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from zeropoint.arith.folds import Divided, Finish, Place
+from zeropoint.arith.folds import Divided, Finish, Fold, Place
 from zeropoint.arith.reals import Decoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.folding import elements
 from zeropoint.kernels.reductions import Product, finish_of, fold_of, is_foldable, needs_order
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Pointer, Size, Value, ceil_div, f64
+from zeropoint.lang import Pointer, Size, Value, ceil_div, f64, round_up, u32, u64
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel
 from zeropoint.ops.reduce import Reduce
 from zeropoint.quant import Shape, Spec
 
 from .folding import GROUPS_PER_CORE, Form, Team, Totals, form_team, split_axes
-from .indexing import Digits, Extent
+from .indexing import Bytes, Digits, Extent
 from .launch import Launch
 
 
@@ -33,8 +35,31 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Reduction(GpuKernel):
+class Runs:
+    """An array of bytes, read as if each run were padded with elements that change no total."""
+
     x: Pointer
+    size: Size
+    run: Size
+    padded: Extent
+
+    def loader(self, k: GpuBuilder, fold: Fold) -> Callable[[Value, int], Value]:
+        array = Bytes(k, self.x, self.size)
+
+        def load(offset: Value, lanes: int) -> Value:
+            number, start = self.padded.split(offset)
+            words = array.load(number * self.run + start, lanes).view(u32)
+            fill = k.value(fold.filler, self.x.dtype, lanes).view(u32)
+            counts = k.clamp(self.run - start - k.constant(range(0, lanes, 4), k.index), 0, 4)
+            mask = ((1 << (counts * 8).cast(u64)) - 1).cast(u32)
+            return (fill ^ ((words ^ fill) & mask)).view(self.x.dtype)
+
+        return load
+
+
+@dataclass(frozen=True)
+class Reduction(GpuKernel):
+    x: Pointer | Runs
     #: Whether `x` holds the totals of an earlier launch.
     merges: bool
     team: Team
@@ -50,6 +75,7 @@ class Reduction(GpuKernel):
         group, chunk = self.chunks.split(k.group())
         member = team.member(k, group)
         place = team.places(member)
+        load = self.x.load if isinstance(self.x, Pointer) else self.x.loader(k, totals.fold)
 
         def add(total: Value, x: Value, position: Value) -> Value:
             return (
@@ -57,7 +83,7 @@ class Reduction(GpuKernel):
             )
 
         span = chunk * self.chunk + member.part, k.min((chunk + 1) * self.chunk, team.loads)
-        total = team.fold(k, totals, span, lambda i: self.x.load(place(i), team.load_lanes), add)
+        total = team.fold(k, totals, span, lambda i: load(place(i), team.load_lanes), add)
         with k.when(member.exists & member.part.eq(0)):
             offset = (chunk * team.vectors + member.vector) * team.lanes
             if isinstance(y, Pointer):
@@ -68,16 +94,43 @@ class Reduction(GpuKernel):
                 )
 
 
-def _stacked(shape: Shape, axes: tuple[int, ...], most_lanes: int) -> Shape | None:
-    """Short rows stacked into whole vectors, as [outer, stack, row of the stack, channel]."""
+class View(NamedTuple):
+    """The input as the first launch sees it."""
+
+    x: Pointer | Runs
+    shape: Shape
+    axes: tuple[int, ...]
+    #: Its totals, as [outer, stacked, inner]. A second launch merges the stacked ones.
+    totals: Shape
+
+
+def _view(site: Site[Reduce], fold: Fold, most_lanes: int) -> View:
+    """Short rows are stacked into whole vectors, and odd runs of bytes are padded to them."""
+    (x,), pointer = site.inputs, elements(site)
+    # Real and imaginary parts are one more axis, which is kept.
+    shape = *x.shape, x.dtype.itemsize // fold.element.itemsize
+    axes = site.op.reduced(len(x.shape))
     kept, folded = split_axes(shape, axes)
-    if len(folded.digits) != 1 or len(kept.digits) > 2 or folded.size < 1024:
-        return None
-    ((length, channels),) = folded.digits
-    rows = math.gcd(length, most_lanes // math.gcd(channels, most_lanes))
-    return (
-        (kept.size // channels, length // rows, rows, channels) if min(rows, channels) > 1 else None
-    )
+    plain = View(pointer, shape, axes, (1, 1, kept.size))
+    if len(folded.digits) != 1:
+        return plain
+    ((length, inner),) = folded.digits
+    outer, rows = kept.size // inner, most_lanes // math.gcd(inner, most_lanes)
+    bytewise = fold.element.itemsize == 1
+
+    def runs(padded: int) -> Runs:
+        sizes = site.size(x.spec.size), site.size(length * inner)
+        return Runs(pointer, *sizes, Extent.of(site, padded * inner))
+
+    if inner == 1 and bytewise and length % 4 and length > 8:
+        padded = round_up(length, rows)
+        return View(runs(padded), (outer, padded), (1,), plain.totals)
+    rows = rows if bytewise else math.gcd(rows, length)
+    if min(inner, rows) == 1 or length < 1024 or inner > 64 or isinstance(fold, Place):
+        return plain
+    stacks = ceil_div(length, rows)
+    source = runs(stacks * rows) if length % rows else pointer
+    return View(source, (outer, stacks, rows * inner), (1,), (outer, rows, inner))
 
 
 def _reduction(site: Site[Reduce]) -> list[Launch]:
@@ -85,29 +138,30 @@ def _reduction(site: Site[Reduce]) -> list[Launch]:
     count, epilogue = site.op.count(x.spec), Epilogue.of(site)
     if x.dtype.kind == "c":
         epilogue = replace(epilogue, y=epilogue.y.view(fold.element))
-    totals, y = Totals.of(fold, count), Result(site.size(count), finish_of(site, fold), epilogue)
+    totals, y = (
+        Totals.of(fold, count + WIDEST),
+        Result(site.size(count), finish_of(site, fold), epilogue),
+    )
 
-    def launch(x: Pointer, merges: bool, form: Form, chunks: int, y: Result | Pointer) -> Launch:
+    def launch(
+        x: Pointer | Runs, merges: bool, form: Form, chunks: int, y: Result | Pointer
+    ) -> Launch:
         chunk = site.size(ceil_div(form.turns, chunks) * form.parts)
         kernel = Reduction(x, merges, form.team, Extent.of(site, chunks), chunk, totals, y)
         return Launch(kernel, form.groups * chunks, site.target.threads)
 
-    # Real and imaginary parts are one more axis, which is kept.
-    numbers, axes = x.dtype.itemsize // fold.element.itemsize, site.op.reduced(len(x.shape))
-    shape, most_lanes = (*x.shape, numbers), WIDEST // fold.element.itemsize
-    left: Shape = 1, 1, site.output.spec.size * numbers
-    if isinstance(fold, Place):
-        most_lanes = most_lanes if len(x.shape) - 1 in axes else min(most_lanes, 4)
-    elif stacked := _stacked(shape, axes, most_lanes):
-        shape, axes, left = stacked, (1,), (stacked[0], *stacked[2:])
-    form = form_team(site, shape, axes, most_lanes)
+    most_lanes = WIDEST // fold.element.itemsize
+    if isinstance(fold, Place) and len(x.shape) - 1 not in site.op.reduced(len(x.shape)):
+        most_lanes = min(most_lanes, 4)
+    view = _view(site, fold, most_lanes)
+    form = form_team(site, view.shape, view.axes, most_lanes)
     chunks = max(min(GROUPS_PER_CORE * site.target.cores // form.groups, form.turns // 16), 1)
-    if chunks == left[1] == 1:
-        return [launch(elements(site), False, form, 1, y)]
-    between = Spec((chunks, *left), totals.dtype)
+    if chunks == view.totals[1] == 1:
+        return [launch(view.x, False, form, 1, y)]
+    between = Spec((chunks, *view.totals), totals.dtype)
     partial = site.write(site.temporary(between))
     return [
-        launch(elements(site), False, form, chunks, partial),
+        launch(view.x, False, form, chunks, partial),
         launch(partial, True, form_team(site, between.shape, (0, 2), 1), 1, y),
     ]
 

@@ -49,7 +49,7 @@ class Turning(GpuKernel):
         with k.when(k.position() < source.corners.grid.count):
             block = k.concat([self.x.load(*piece) for piece in source.pieces(k)])
             order = np.arange(block.lanes).reshape(source.rows, source.lanes).T
-            self.y.store(k, block.shuffle(order.flat), *self.result.pieces(k))
+            self.y.store(k, block.shuffle(order.ravel()), *self.result.pieces(k))
 
 
 def _block(site: Site[Movement]) -> tuple[Layout, int, int, int] | None:

@@ -25,7 +25,7 @@ from zeropoint.runtime.cache import cached
 from zeropoint.target.gpu import GpuTarget
 
 from . import dlpack
-from .device import FORKED, NO_ROOM, Device, Memory, Replay, whole_words
+from .device import FORKED, NO_ROOM, Device, Memory, Replay
 
 _STREAM = cu.CUstream(dlpack.DEFAULT_STREAM)
 _Attribute = cu.CUdevice_attribute
@@ -152,7 +152,7 @@ class CudaDevice(Device):
         if nbytes > self.memory_bytes:
             raise self.out_of_memory(nbytes)
         with self.current:
-            returned = cu.cuMemAllocFromPoolAsync(whole_words(nbytes), self._pool, _STREAM)
+            returned = cu.cuMemAllocFromPoolAsync(max(nbytes, 1), self._pool, _STREAM)
         if returned[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             raise self.out_of_memory(nbytes)
         return CudaMemory(int(_check(returned)), nbytes, self._free)

@@ -64,8 +64,7 @@ class Device(ABC):
         """Make the queue, unless it exists. Listing devices does not, since it takes memory."""
 
     @abstractmethod
-    def allocate(self, nbytes: int) -> Memory:
-        """Memory of whole words, since a kernel may load the word that holds the last byte."""
+    def allocate(self, nbytes: int) -> Memory: ...
 
     @abstractmethod
     def write(self, memory: Memory, array: Array, offset: int = 0) -> None:
@@ -91,10 +90,6 @@ class Device(ABC):
             f"{self.name} ({self.model}, {self.memory_bytes / 2**20:,.0f} MiB) has no room for "
             f"{nbytes / 2**20:,.1f} MiB more; {NO_ROOM}"
         )
-
-
-def whole_words(nbytes: int) -> int:
-    return max(nbytes + -nbytes % 4, 4)
 
 
 def is_gpu(name: object) -> bool:

@@ -17,7 +17,7 @@ from zeropoint.quant import Array
 from zeropoint.runtime.cache import cached
 from zeropoint.target.gpu import GpuTarget
 
-from .device import FORKED, Device, Memory, Replay, whole_words
+from .device import FORKED, Device, Memory, Replay
 
 cl: Any = pyopencl
 
@@ -98,7 +98,7 @@ class OpenClDevice(Device):
         if nbytes > self._device.max_mem_alloc_size:
             raise self.out_of_memory(nbytes)
         with self._reporting(nbytes):
-            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, whole_words(nbytes))
+            buffer = cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
         return Memory(buffer, nbytes, self._free)
 
     def _free(self, memory: Memory) -> None:
