@@ -88,6 +88,7 @@ def test_pooling(gpu, rng, dtype, specialised):
     case(graph, rng, Pool("avg", **padded), (3, 9, 40, 1), dtype)
     case(graph, rng, Pool("max", **padded), (2, 7, 16, 1), dtype)
     case(graph, rng, Pool("avg", window=(2, 2), stride=(1, 1)), (1, 4, 5, 21), dtype)
+    case(graph, rng, Pool("avg", window=(7, 6), stride=(1, 1)), (2, 7, 6, 4), dtype, 0.01)
     kernels = check(graph, gpu, rng, specialised=specialised)
     assert kernels[:3] == ["max_pool", "max_pool_requantizing", "avg_pool"]
 

@@ -35,6 +35,8 @@ from .patches import Origin, Patches, can_widen, widen
 
 #: A sum of up to this many steps is unrolled, so that all its loads are under way at once.
 _UNROLLED = 4
+#: The steps from which a warp's share of a sum is long, and the blocks of a small tile.
+_LONG, _SMALL = 4, 4
 
 
 #: One step's bytes of each pixel, and of each block of filters.
@@ -212,15 +214,25 @@ def choose_tiling(site: Site[Conv], engine: Engine, steps: int) -> Tiling:
         tiles = ceil_div(pixels, t.pixels) * ceil_div(filters, t.filters) * site.op.groups
         return site.specialised and tiles * t.parts < wanted
 
+    def divided(t: Tiling, least_turns: int) -> Tiling:
+        while starved(t) and t.parts < warps and steps >= 2 * t.parts * least_turns:
+            t = t._replace(parts=2 * t.parts)
+        return t
+
+    # Smaller tiles load more for each product, so a long sum is divided first.
+    tiling = divided(tiling, _LONG)
     if starved(tiling):
         tiling = tiling._replace(down=1)
     while starved(tiling) and tiling.across > 2:
         tiling = tiling._replace(across=tiling.across // 2)
-    while starved(tiling) and tiling.parts < warps and steps >= 2 * tiling.parts:
-        tiling = tiling._replace(parts=2 * tiling.parts)
+    tiling = divided(tiling, 1)
     turns = ceil_div(steps, tiling.parts)
     short = turns <= _UNROLLED and (site.inputs[1].shape[3] % 4 == 0 or turns == 1)
-    return tiling._replace(unroll=turns if short else 1)
+    if short:
+        return tiling._replace(unroll=turns)
+    # A small tile has registers to spare, and too few products to hide the wait for one step.
+    small = tiling.down * tiling.across <= _SMALL and site.inputs[1].shape[3] % 4 == 0
+    return tiling._replace(unroll=next(n for n in (3, 2, 1) if turns % n == 0) if small else 1)
 
 
 def should_widen(site: Site[Conv]) -> bool:

@@ -1,5 +1,6 @@
 """Pooling. A thread takes a tile of results, a few rows high."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from zeropoint.arith.folds import (
     stored_type,
 )
 from zeropoint.arith.rescale import ByFloat, Encoder
+from zeropoint.ir import Node
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.folding import elements
@@ -28,12 +30,13 @@ from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, round_up, u8, u32
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel, both
 from zeropoint.ops.pool import Pool, PoolIndices
-from zeropoint.ops.reduce import averaging, same_encoding
+from zeropoint.ops.reduce import Reduce, averaging, same_encoding
 from zeropoint.quant import Array
 
 from .folding import Totals
 from .indexing import Bytes, Grid, vector_lanes, within
 from .launch import Launch
+from .reduce import reduction
 from .window import Axis, axes_of
 
 #: Windows of up to this many taps are unrolled.
@@ -278,6 +281,21 @@ def _sums(site: Site[Pool], kind: type[Sum | Squares]) -> Totals:
     return Totals.of(kind(x.dtype, site.offset(x.zero_point, i32)), math.prod(site.op.window))
 
 
+def _covers_the_image(site: Site[Pool]) -> bool:
+    op = site.op
+    whole = op.window == site.inputs[0].shape[1:3] and site.output.shape[1:3] == (1, 1)
+    return whole and not np.any(op.padding) and op.kind != "l2" and not _is_unrolled(site)
+
+
+@candidate(Pool, when=_covers_the_image, fuses=in_epilogue)
+def pool_globally(site: Site[Pool]) -> list[Launch]:
+    """One window covers the image, so many threads share it, as in a reduction."""
+    op = Reduce("max" if site.op.kind == "max" else "mean", (1, 2), keepdims=True)
+    alike: Site[Any] = copy.copy(site)
+    alike.node = Node(op, site.inputs, site.output)
+    return reduction(alike)
+
+
 def _keeps_codes(site: Site[Pool]) -> bool:
     return site.op.kind == "max" and same_encoding(site.inputs[0].spec, site.output.spec)
 
@@ -326,4 +344,4 @@ def max_pool_indices(site: Site[PoolIndices]) -> Launch:
     return _launch(site, totals, Closing(Index(place, 0, site.output.dtype)))
 
 
-CANDIDATES = (max_pool, max_pool_requantizing, avg_pool, l2_pool, max_pool_indices)
+CANDIDATES = (pool_globally, max_pool, max_pool_requantizing, avg_pool, l2_pool, max_pool_indices)

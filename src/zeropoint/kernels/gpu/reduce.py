@@ -133,7 +133,7 @@ def _view(site: Site[Reduce], fold: Fold, most_lanes: int) -> View:
     return View(source, (outer, stacks, rows * inner), (1,), (outer, rows, inner))
 
 
-def _reduction(site: Site[Reduce]) -> list[Launch]:
+def reduction(site: Site[Reduce]) -> list[Launch]:
     (x,), fold = site.inputs, fold_of(site)
     count, epilogue = site.op.count(x.spec), Epilogue.of(site)
     if x.dtype.kind == "c":
@@ -169,19 +169,19 @@ def _reduction(site: Site[Reduce]) -> list[Launch]:
 @candidate(Reduce, when=lambda site: site.op.kind in ("min", "max"), fuses=in_epilogue)
 def reduce_extreme(site: Site[Reduce]) -> list[Launch]:
     """The extreme code, requantized only if the quantization changes."""
-    return _reduction(site)
+    return reduction(site)
 
 
 @candidate(Reduce, when=lambda s: s.op.kind.startswith("arg") and is_foldable(s), fuses=in_epilogue)
 def reduce_index(site: Site[Reduce]) -> list[Launch]:
     """The maximum of keys that hold each element above its position."""
-    return _reduction(site)
+    return reduction(site)
 
 
 @candidate(Reduce, when=is_foldable, fuses=in_epilogue)
 def reduce_sum(site: Site[Reduce]) -> list[Launch]:
     """One exact sum over all axes, corrected for its zero points and rounded once."""
-    return _reduction(site)
+    return reduction(site)
 
 
 @dataclass(frozen=True)
