@@ -16,6 +16,7 @@ from .tracing import Trace, Traced, as_operand, spec_of, stored
 
 #: The most descriptions of its arguments that a program keeps compiled.
 MAX_VERSIONS = 8
+_ABSENT = object()
 
 
 def compile(
@@ -95,26 +96,31 @@ class Program:
     def outputs(self) -> tuple[Spec, ...]:
         return self._latest.executable.outputs
 
-    def __call__(self, *arrays: Any, out: Any = None) -> Any:
+    def __call__(self, a: Any = _ABSENT, b: Any = _ABSENT, /, *more: Any, out: Any = None) -> Any:
         """The function's results, in new arrays or else in `out`."""
         # The native entry checks shapes and types, which leaves only the quantization.
         # The usual cases are spelled out, since a loop would double the time of a small call.
         plan = self._latest
-        if len(arrays) == 1 and out is not None:
-            x, y = arrays[0], out
-            given = wanted = None
-            if type(x) is QArray:
-                given, x = x.quant.key, x.codes
-            if type(y) is QArray:
-                wanted, y = y.quant.key, y.codes
-            if plan.ends == (given, wanted) and plan.try_run(x, y):
+        if b is _ABSENT:
+            if type(a) is QArray:
+                if type(out) is QArray:
+                    ends: tuple[Any, ...] = a.quant.key, out.quant.key
+                    if plan.ends == ends and plan.try_run(a.codes, out.codes):
+                        return out
+                elif plan.ends == (a.quant.key, None) and plan.try_run(a.codes, out):
+                    return out
+            elif type(out) is QArray:
+                if plan.ends == (None, out.quant.key) and plan.try_run(a, out.codes):
+                    return out
+            elif plan.ends == (None, None) and plan.try_run(a, out):
                 return out
-        elif len(arrays) == 2:
-            a, b = arrays
-            if type(a) is type(b) is QArray is type(out):
+            arrays: tuple[Any, ...] = () if a is _ABSENT else (a,)
+        else:
+            if type(a) is type(b) is QArray is type(out) and not more:
                 ends = a.quant.key, b.quant.key, out.quant.key
                 if plan.ends == ends and plan.try_run(a.codes, b.codes, out.codes):
                     return out
+            arrays = a, b, *more
         keys, plain = [], []
         for x in arrays:
             keys.append(x.quant.key if type(x) is QArray else None)
