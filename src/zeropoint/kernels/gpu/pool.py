@@ -125,14 +125,14 @@ class Pooling(GpuKernel):
         (rows, columns), (height, width, depth) = self.axes, self.tile
         with self.tiles.item(k) as (image, tile_row, tile_column, vector):
             first, column, channel = tile_row * height, tile_column * width, vector * depth
+            if self.channels % depth:
+                channel = k.min(channel, self.channels - depth)
             top, left = rows.start(first), columns.start(column)
             corner = ((image * rows.inputs + top) * columns.inputs + left) * self.channels + channel
             x = self.x if self.size is None else Bytes(k, self.x, self.size)
             windows = (self._unrolled if self.unrolled else self._looped)(k, x, corner, top, left)
             pitch = self.tiles.inner[1].size * width if self.even else columns.outputs
-            live: Size = width * depth
-            if not self.even:
-                live = (columns.outputs - column) * depth if width > 1 else self.channels - channel
+            live: Size = width * depth if self.even else (columns.outputs - column) * depth
             values, pieces = [], []
             for i, window in enumerate(windows):
                 row = k.min(first + i, rows.outputs - 1) if i else first
@@ -231,7 +231,7 @@ def _is_unrolled(site: Site[Any]) -> bool:
 def choose_tile(site: Site[Any]) -> Tile:
     """Windows that overlap share rows, which a taller tile loads and folds only once.
 
-    Bytes come by whole words: from several pixels, or with a last vector that overhangs.
+    Bytes come by whole words: from several pixels, or with a last vector that overlaps another.
     """
     op, x, channels = site.op, site.inputs[0], site.output.shape[3]
     crowded = not site.specialised or site.output.spec.size >= 16384 * site.target.cores
@@ -242,13 +242,11 @@ def choose_tile(site: Site[Any]) -> Tile:
     if x.dtype.itemsize > 1 or depth >= 4:
         return Tile(height, 1, depth)
     if channels > 4:
-        return Tile(height, 1, 8)
-    near = _is_unrolled(site) and op.stride[1] <= 4 and op.dilation[1] <= 2
-    return (
-        Tile(height, _WIDEST_TILE if channels == 1 else 4, channels)
-        if near
-        else Tile(height, 1, depth)
-    )
+        return Tile(height, 1, 8 if channels > 8 else 4)
+    if not _is_unrolled(site) or op.stride[1] > 4 or op.dilation[1] > 2:
+        return Tile(height, 1, depth)
+    wide = channels == 1 and site.output.shape[2] % _WIDEST_TILE == 0
+    return Tile(height, _WIDEST_TILE if wide else 4, channels)
 
 
 def _launch(site: Site[Any], totals: Totals, close: Closing) -> Launch:
@@ -260,7 +258,7 @@ def _launch(site: Site[Any], totals: Totals, close: Closing) -> Launch:
         channels,
         Grid.of(site, tiles),
         tile,
-        sizes[1] % tile.width == channels % tile.depth == 0,
+        sizes[1] % tile.width == 0,
         axes_of(site, site.op.window),
         _is_unrolled(site),
         totals,

@@ -106,14 +106,16 @@ class Bands:
 
 def choose_lanes(site: Site[Resize]) -> int:
     """A vector of channels; or, if those are few or odd, of a row whose pixels it crosses."""
-    _, _, width, channels = site.output.shape
-    lanes = vector_lanes(channels, site.inputs[0].dtype)
-    return lanes if lanes >= 4 else 4 if width * channels % 8 else 8
+    return max(vector_lanes(site.output.shape[3], site.inputs[0].dtype), 4)
 
 
 def choose_height(site: Site[Resize], lanes: int) -> int:
     """Long bands share more input rows, short ones make more threads."""
-    return int(np.clip(site.output.spec.size // (lanes * 2048 * site.target.cores), 1, 16))
+    return int(
+        np.clip(
+            site.output.spec.size // (lanes * 2048 * site.target.cores), 1, 16 if lanes > 4 else 32
+        )
+    )
 
 
 @dataclass(frozen=True)
