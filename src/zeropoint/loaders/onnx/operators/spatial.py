@@ -126,7 +126,7 @@ Coordinates = Literal[
 ]
 
 
-@lowers("Resize")
+@lowers("Resize", note="integers round to the nearest, where ONNX Runtime truncates")
 def resize(
     graph: Builder,
     x: Codes,
