@@ -369,7 +369,7 @@ def test_a_mode_refuses_what_it_cannot_match():
 
 def test_a_mode_refuses_to_quantize_a_float_sum():
     writer = Writer()
-    x, y = writer.input((2, 9), np.float32), writer.tensor((2,), np.int8, HALVES)
+    x, y = writer.input((2, 9), np.float32), writer.tensor((2,), np.int8, UNITS)
     mean, magnitude = (writer.tensor((2,), np.float32) for _ in range(2))
     writer.add("MEAN", [x, writer.constant([1])], [mean], "Reducer")
     writer.add("ABS", [mean], [magnitude])
