@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import check_kernels, new_input, random_array, random_quant
 from zeropoint.ir import Graph, Tensor, constant, evaluate
-from zeropoint.kernels.cpu.conv_filters import choose_dot
+from zeropoint.kernels.filters import choose_dot
 from zeropoint.kernels.site import Site
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Binary, Unary

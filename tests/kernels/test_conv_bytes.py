@@ -5,8 +5,8 @@ import pytest
 
 from tests.support import check_kernels, new_input, random_array
 from zeropoint.ir import Graph, constant
-from zeropoint.kernels.cpu.conv_bins import CAPACITY, deal, fit
-from zeropoint.kernels.cpu.conv_bytes import ByteEngine
+from zeropoint.kernels.cpu.conv.bins import CAPACITY, deal, fit
+from zeropoint.kernels.cpu.conv.byte_pairs import ByteEngine
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Quantization, Spec
 from zeropoint.target import host_targets

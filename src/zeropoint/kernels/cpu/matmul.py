@@ -15,6 +15,7 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler, prepare
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.filters import FLOATS, LONGS, WORD_PAIRS, as_activations, note_slow_products
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     CpuBuilder,
@@ -33,7 +34,6 @@ from zeropoint.ops.matmul import MatMul
 from zeropoint.quant import Array, DType, Rescaling, Spec, code_range
 from zeropoint.target import Dot
 
-from .conv_filters import FLOATS, LONGS, WORD_PAIRS, as_activations, note_slow_products
 from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 

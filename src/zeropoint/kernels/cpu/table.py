@@ -4,7 +4,6 @@ from zeropoint.kernels.candidate import Candidate
 
 from . import (
     conv,
-    depthwise,
     detection,
     elementwise,
     exact,
@@ -15,14 +14,11 @@ from . import (
     reduce,
     resize,
     softmax,
-    winograd,
 )
 from .launch import Launch
 
 CANDIDATES: tuple[Candidate[Launch], ...] = (
     *exact.CANDIDATES,
-    *depthwise.CANDIDATES,
-    *winograd.CANDIDATES,
     *conv.CANDIDATES,
     *matmul.CANDIDATES,
     *pool.CANDIDATES,

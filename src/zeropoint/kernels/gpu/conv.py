@@ -15,13 +15,13 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.conv_filters import (
+from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.filters import (
     Filters,
     choose_dot,
     has_constant_filters,
     prepare_filters,
 )
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, i8, i32, round_up
 from zeropoint.lang.gpu import WARP, WIDEST, GpuBuilder, GpuKernel

@@ -10,9 +10,9 @@ from zeropoint.kernels.site import Site
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 
-from .conv_engine import Engine
-from .conv_input import Geometry
-from .conv_results import Panels
+from .engine import Engine
+from .inputs import Geometry
+from .results import Panels
 
 #: The height and width that code for any size is tuned to.
 _TYPICAL_SIDE = 29

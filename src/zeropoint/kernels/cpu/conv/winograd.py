@@ -18,6 +18,9 @@ import numpy as np
 
 from zeropoint.arith.rescale import Unscaled
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.cpu.epilogue import Epilogue, in_epilogue
+from zeropoint.kernels.cpu.launch import BANDWIDTH, Launch
+from zeropoint.kernels.filters import WORD_PAIRS, choose_dot, has_constant_filters, prepare_filters
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     CpuBuilder,
@@ -35,13 +38,10 @@ from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array, code_range
 from zeropoint.target import Target
 
-from .conv_dot import DotEngine
-from .conv_engine import FAR, Convolution, Engine
-from .conv_filters import WORD_PAIRS, choose_dot, has_constant_filters, prepare_filters
-from .conv_input import Band, Geometry, Pixels, Windows
-from .conv_results import Panels, Results
-from .epilogue import Epilogue, in_epilogue
-from .launch import BANDWIDTH, Launch
+from .dot import DotEngine
+from .engine import FAR, Convolution, Engine
+from .inputs import Band, Geometry, Pixels, Windows
+from .results import Panels, Results
 
 #: The side of a tile of results and of its inputs, and the places in the latter.
 _TILE, _SIDE, _PLACES = 4, 6, 36
@@ -283,6 +283,3 @@ def conv_winograd(site: Site[Conv]) -> Launch:
         shared_by_rows=weights.nbytes,
         shared_by_columns=x.spec.nbytes,
     )
-
-
-CANDIDATES = (conv_winograd,)

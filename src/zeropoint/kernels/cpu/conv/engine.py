@@ -13,8 +13,8 @@ from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, u8
 from zeropoint.quant import Array, DType
 from zeropoint.target import Dot
 
-from .conv_input import Band, Geometry, Input
-from .conv_results import Results
+from .inputs import Band, Geometry, Input
+from .results import Results
 
 #: Bytes of one operand that can share the first-level cache with the other, and of activations
 #: and results that can share the second-level cache with everything else.

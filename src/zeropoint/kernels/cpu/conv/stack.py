@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from zeropoint.kernels.filters import as_activations
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, Pointer, Value
 from zeropoint.ops.conv import Conv
-
-from .conv_filters import as_activations
 
 
 @dataclass(frozen=True)

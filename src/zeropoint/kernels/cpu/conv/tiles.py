@@ -9,9 +9,9 @@ from zeropoint.lang.cpu import TILE_BYTES, TILE_ROWS
 from zeropoint.quant import Array
 from zeropoint.target import Dot
 
-from .conv_engine import Convolution, Engine
-from .conv_input import Band, Geometry, Input, Windows
-from .conv_results import Column
+from .engine import Convolution, Engine
+from .inputs import Band, Geometry, Input, Windows
+from .results import Column
 
 #: The filters in one tile of sums.
 _COLUMNS = TILE_BYTES // 4

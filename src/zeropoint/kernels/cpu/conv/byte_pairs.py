@@ -32,9 +32,9 @@ from zeropoint.lang import (
 from zeropoint.quant import Array
 from zeropoint.target import Dot, Target
 
-from .conv_bins import deal, fit
-from .conv_dot import DotEngine, Rows
-from .conv_engine import Convolution
+from .bins import deal, fit
+from .dot import DotEngine, Rows
+from .engine import Convolution
 
 #: The weights arrive centred, as words, and may exceed a byte.
 CENTRED_QUADS = Dot.of(4, "uint8", "int16", "int32")

@@ -13,9 +13,9 @@ from zeropoint.lang import CpuBuilder, Pointer, Size, Span, Value, Variable, cei
 from zeropoint.quant import Array, code_range
 from zeropoint.target import Dot, Target
 
-from .conv_engine import NEAR, Convolution, Engine
-from .conv_input import Band, Block, Geometry, rows_per_block
-from .conv_results import add_neighbours
+from .engine import NEAR, Convolution, Engine
+from .inputs import Band, Block, Geometry, rows_per_block
+from .results import add_neighbours
 
 #: Per cycle, about what the cores of every target manage: products, loads, and bytes from the
 #: second-level cache.

@@ -14,6 +14,14 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.cpu.launch import Launch
+from zeropoint.kernels.filters import (
+    as_activations,
+    choose_dot,
+    has_constant_filters,
+    prepare_filters,
+)
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     CpuBuilder,
@@ -29,10 +37,7 @@ from zeropoint.lang.cpu import interleaved_order
 from zeropoint.ops.conv import Conv
 from zeropoint.quant import Array
 
-from .conv_filters import as_activations, choose_dot, has_constant_filters, prepare_filters
-from .depthwise_tiling import Tiling, choose_tiling
-from .epilogue import Epilogue, Piece, in_epilogue
-from .launch import Launch
+from .tiling import Tiling, choose_tiling
 
 #: Larger windows would unroll into too much code, and go to the matrix kernels.
 _MAX_TAPS = 128
@@ -286,6 +291,3 @@ def depthwise_dot(site: Site[Conv]) -> Launch:
         # Columns would split each pixel, whereas the layers around tend to split by rows.
         shared_by_columns=x.spec.nbytes,
     )
-
-
-CANDIDATES = (depthwise_dot,)

@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.filters import as_activations
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, Pointer, Size, Span, Value, ceil_div, round_up
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.window import Pair, extent
 from zeropoint.quant import DType, Shape
 
-from .conv_filters import as_activations
-from .conv_stack import Stack
+from .stack import Stack
 
 #: The most matrix rows whose activations are summed at once.
 _SUMMED = 16

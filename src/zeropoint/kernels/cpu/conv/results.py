@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
+from zeropoint.kernels.cpu.epilogue import Epilogue, Piece
 from zeropoint.lang import CpuBuilder, Pointer, Size, Value, ceil_div, i32, u8
 from zeropoint.quant import Array
 
-from .conv_input import Band, Input
-from .epilogue import Epilogue, Piece
+from .inputs import Band, Input
 
 
 class Panels(NamedTuple):

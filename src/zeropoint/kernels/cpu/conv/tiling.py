@@ -10,8 +10,8 @@ import numpy as np
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     ceil_div,
-    round_up,
     i32,
+    round_up,
 )
 from zeropoint.lang.cpu import interleaved_order
 from zeropoint.ops.conv import Conv

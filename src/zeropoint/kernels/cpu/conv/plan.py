@@ -7,6 +7,9 @@ from functools import partial
 import numpy as np
 
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.cpu.epilogue import Epilogue, in_epilogue
+from zeropoint.kernels.cpu.launch import Launch
+from zeropoint.kernels.filters import choose_dot, has_constant_filters, prepare_filters
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Value, ceil_div, round_up
 from zeropoint.ops.conv import Conv
@@ -14,17 +17,14 @@ from zeropoint.quant import Array
 from zeropoint.target import Dot
 from zeropoint.target.targets import SIGNED_PAIRS
 
-from .conv_bins import crowding
-from .conv_bytes import CENTRED_QUADS, ByteEngine
-from .conv_dot import DotEngine, PairedEngine
-from .conv_engine import FAR, NEAR, Convolution, Engine
-from .conv_filters import choose_dot, has_constant_filters, prepare_filters
-from .conv_input import Geometry, Input, Pixels, Windows
-from .conv_results import Panels, Remainders, Results
-from .conv_shapes import Engines, choose_product
-from .conv_tiles import TileEngine
-from .epilogue import Epilogue, in_epilogue
-from .launch import Launch
+from .bins import crowding
+from .byte_pairs import CENTRED_QUADS, ByteEngine
+from .dot import DotEngine, PairedEngine
+from .engine import FAR, NEAR, Convolution, Engine
+from .inputs import Geometry, Input, Pixels, Windows
+from .results import Panels, Remainders, Results
+from .shapes import Engines, choose_product
+from .tiles import TileEngine
 
 #: Bytes to request beyond a layer's own weights, where those of the next layers lie.
 _FOLLOWING = 64 << 10
@@ -182,6 +182,3 @@ def conv_dot(site: Site[Conv]) -> Launch:
     dot = choose_dot(site)
     paired = site.specialised and dot == SIGNED_PAIRS and PairedEngine.suits(site.inputs[1])
     return _plan(site, dot, partial(DotEngine.choices, site.target, dot, paired=paired))
-
-
-CANDIDATES = (conv_tiles, conv_bytes, conv_dot)
