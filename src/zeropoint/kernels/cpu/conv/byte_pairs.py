@@ -2,7 +2,7 @@
 
 That instruction takes twice the products of one on words, but saturates. So each lane shuffles 16
 activations into an order of its own, in which the weights prove that no sum leaves 16 bits; see
-`conv_bins`. The filters of one lane, in all the panel's registers, share that shuffle. Often two
+`bins`. The filters of one lane, in all the panel's registers, share that shuffle. Often two
 steps' sums fit together, and widen as one. The little that does not fit takes extra steps.
 
 A step in memory is a register of shuffle indices, then the panel's registers of weights.
@@ -65,7 +65,7 @@ class ByteEngine(DotEngine):
     def fitting(
         cls, target: Target, crowding: Mapping[int, float], runs: int, run: int
     ) -> Iterator["ByteEngine"]:
-        """The blocks that are worth trying, given `conv_bins.crowding` of the weights."""
+        """The blocks that are worth trying, given `bins.crowding` of the weights."""
         lanes = target.vector_bytes // 4
         for unroll, height, vectors in product((1, 2), range(1, 7), range(1, 7)):
             # Beside the sums are the ones that widen them, and each step's operand and product.
