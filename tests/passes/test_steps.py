@@ -8,7 +8,7 @@ from tests.support import build, check_kernels, new_input, random_array
 from zeropoint.compiler import cpu
 from zeropoint.compiler.chains import Chain
 from zeropoint.ir import Graph, constant
-from zeropoint.ops import movement
+from zeropoint.ops import blocks, movement
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.elementwise import Binary, Cast, Unary
 from zeropoint.ops.matmul import MatMul
@@ -69,7 +69,7 @@ def test_movement_runs_band_by_band_with_its_neighbours(shape, bands, target, rn
     x = add_conv(graph, rng, movement.transpose(graph, x, (0, 2, 3, 1)), 24, (1, 1), Conv())
     left, right = movement.split(graph, x, [4, 20], 3)
     right = add_conv(graph, rng, right, 20, (3, 3), Conv(padding=SAME, groups=20))
-    x = movement.depth_to_space(graph, movement.concatenate(graph, [left, right], 3), (2, 2))
+    x = blocks.depth_to_space(graph, movement.concatenate(graph, [left, right], 3), (2, 2))
     x = movement.take_slices(graph, x, [slice(None), slice(3, -1), slice(1, None)])
     graph.outputs = [add_conv(graph, rng, x, 5, (3, 3), Conv(padding=SAME))]
     monkeypatch.setattr(cpu, "find_chains", one_chain)

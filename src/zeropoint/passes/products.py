@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zeropoint.ir import Graph, Node, Op, Tensor, constant
-from zeropoint.ops import movement
+from zeropoint.ops import blocks, movement
 from zeropoint.ops.conv import Conv
 from zeropoint.ops.conv_transpose import ConvTranspose
 from zeropoint.ops.elementwise import Binary, Cast, Unary
@@ -222,7 +222,7 @@ def _conv_transpose(graph: Graph, node: Node, op: ConvTranspose) -> Tensor:
             for row, column in product(down, across)
         ]
         joined = movement.concatenate(graph, parts, 3)
-    result = movement.depth_to_space(graph, joined, op.stride)
+    result = blocks.depth_to_space(graph, joined, op.stride)
     return movement.take_slices(graph, result, list(map(slice, out.shape)), out.name)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from zeropoint.ir import Tensor, constant
-from zeropoint.ops import movement
+from zeropoint.ops import blocks, movement
 from zeropoint.ops.elementwise import Binary, Cast
 from zeropoint.ops.movement import Broadcast, Gather, GatherND, move, take_slices
 from zeropoint.ops.window import Pair
@@ -286,12 +286,12 @@ def _tile(layer: Layer) -> Tensor:
 
 @converter("DEPTH_TO_SPACE")
 def _depth_to_space(layer: Layer) -> Tensor:
-    return movement.depth_to_space(layer.graph, layer.input(), (layer.options["block_size"],) * 2)
+    return blocks.depth_to_space(layer.graph, layer.input(), (layer.options["block_size"],) * 2)
 
 
 @converter("SPACE_TO_DEPTH")
 def _space_to_depth(layer: Layer) -> Tensor:
-    return movement.space_to_depth(layer.graph, layer.input(), (layer.options["block_size"],) * 2)
+    return blocks.space_to_depth(layer.graph, layer.input(), (layer.options["block_size"],) * 2)
 
 
 @converter("SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND")
@@ -300,7 +300,7 @@ def _batch_and_space(layer: Layer) -> Tensor:
     if not 0 < len(block) < len(x.shape):
         layer.invalid(f"block {block} does not fit shape {x.shape}")
     to_batch = layer.operator.name == "SPACE_TO_BATCH_ND"
-    build = movement.space_to_batch if to_batch else movement.batch_to_space
+    build = blocks.space_to_batch if to_batch else blocks.batch_to_space
     x, edges = layer.relabel(x, layer.out), _pairs(layer, 2, len(block))
     if not layer.micro:
         return build(layer.graph, x, block, edges)

@@ -8,7 +8,7 @@ import numpy as np
 from zeropoint.ir import Tensor, constant
 from zeropoint.loaders.onnx.builder import Builder, distinct_axes, from_front, refuse, require
 from zeropoint.loaders.onnx.lowering import Codes, Ints, lowers
-from zeropoint.ops import movement
+from zeropoint.ops import blocks, movement
 from zeropoint.ops.movement import Broadcast
 
 from .geometry import on_image
@@ -137,7 +137,7 @@ def depth_to_space(
 ) -> Tensor:
     require(len(x.shape) == 4, f"shape {x.shape} must have 4 axes")
     block = blocksize, blocksize
-    return on_image(graph, x, lambda x: movement.depth_to_space(graph, x, block, mode == "CRD"))
+    return on_image(graph, x, lambda x: blocks.depth_to_space(graph, x, block, mode == "CRD"))
 
 
 @lowers("SpaceToDepth", role="light")
@@ -145,7 +145,7 @@ def space_to_depth(
     graph: Builder, x: Codes, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Tensor:
     require(len(x.shape) == 4, f"shape {x.shape} must have 4 axes")
-    result = on_image(graph, x, lambda x: movement.space_to_depth(graph, x, (blocksize, blocksize)))
+    result = on_image(graph, x, lambda x: blocks.space_to_depth(graph, x, (blocksize, blocksize)))
     if mode == "DCR":
         return result
     grouped = movement.reshape(graph, result, (x.shape[0], -1, x.shape[1], *result.shape[2:]))
