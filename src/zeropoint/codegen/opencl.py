@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from zeropoint.lang import Operand, Pointer, Value, Variable
 from zeropoint.lang.builder import COMPARISONS
-from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction, is_byte_dot
+from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction, byte_selector, is_byte_dot
 from zeropoint.lang.types import DType, boolean, f16, f32, f64, i32, u8, u16, u32, u64, unsigned
 from zeropoint.target.gpu import GpuTarget
 
@@ -23,6 +23,10 @@ from .softfloat import SoftFloat
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 #: The first compute capability with a 4-way dot product.
 _DP4A = 61
+_PERMUTE = """uint permute(uint a, uint b, uint lanes) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(lanes));
+  return a;
+}"""
 _ARITHMETIC = {"+": "add", "-": "subtract", "*": "multiply", "/": "divide"}
 #: The bits of 2⁻⁵⁰. Sums and products of zeros and larger numbers are never subnormal.
 _SMALL = 0x26800000
@@ -285,6 +289,14 @@ class OpenClBuilder(GpuBuilder):
 
     def round(self, value: Value) -> Value:
         return self.each(i32, "convert_int_rte({})", value)
+
+    def permute(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+        if not self.target.capability:
+            return super().permute(a, b, lanes)
+        # NVIDIA's compiler does not find this instruction among the shifts.
+        self._helpers["permute"] = _PERMUTE
+        template = f"permute({{}}, {{}}, {byte_selector(lanes)})"
+        return self.each(u32, template, a.view(u32), b.view(u32)).view(a.dtype)
 
     def dot(self, total: Value, a: Value, b: Value) -> Value:
         if not is_byte_dot(total, a, b):

@@ -220,6 +220,11 @@ class GpuBuilder(Builder):
         """Four of the eight bytes of two 4-byte values."""
         return self.concat([a.view(u8), b.view(u8)]).shuffle(lanes).view(a.dtype)
 
+    def round_to_codes(self, steps: Value, dtype: DType, offset: Value | int) -> Value:
+        """`narrow` after `round`, for results that are known to fit 8- or 16-bit codes."""
+        # Adding 1.5·2²³ leaves the nearest integer in the lowest bits.
+        return ((steps + 1.5 * 2**23).view(i32) + offset).cast(dtype)
+
     def skip_bytes(self, words: Value, count: Value) -> Value:
         """One word fewer than given, from byte `count` on, which is at most 3."""
         pairs = (words[i : i + 2].view(u64) for i in range(words.lanes - 1))
@@ -269,6 +274,11 @@ def _straddles_words(pointer: Pointer, value: Value) -> bool:
     """Whether the value is several words of bytes, at an address that may be odd."""
     long = value.dtype.itemsize == 1 and value.lanes >= 8 and value.lanes % 4 == 0
     return long and pointer.handle.alignment == 1
+
+
+def byte_selector(lanes: Sequence[int]) -> int:
+    """The lanes of a `permute` as NVIDIA's instruction takes them."""
+    return sum(lane << 4 * i for i, lane in enumerate(lanes))
 
 
 def is_byte_dot(total: Value, a: Value, b: Value) -> bool:

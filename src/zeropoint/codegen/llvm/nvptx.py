@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import binding, ir
 
 from zeropoint.lang import Operand, Pointer, Value, f32, flatten, i32, u8, u32
-from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction, is_byte_dot
+from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuFunction, byte_selector, is_byte_dot
 from zeropoint.lang.types import DType
 from zeropoint.target.gpu import GpuTarget
 
@@ -117,7 +117,7 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
         return super().concat(values)
 
     def permute(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
-        selector = self.constant(sum(lane << 4 * i for i, lane in enumerate(lanes)), u32)
+        selector = self.constant(byte_selector(lanes), u32)
         return self.intrinsic("llvm.nvvm.prmt", u32, 1, a.view(u32), b.view(u32), selector).view(
             a.dtype
         )
@@ -169,6 +169,11 @@ class NvptxBuilder(GpuBuilder, LlvmBuilder):
             for a, b, c, d in zip(*(lanes[i::4] for i in range(4)), strict=True)
         ]
         return self.concat(words).view(dtype)[: value.lanes]
+
+    def round_to_codes(self, steps: Value, dtype: DType, offset: Value | int) -> Value:
+        if self.target.capability >= _TILES and isinstance(offset, int) and offset == 0:
+            return self.narrow(self.round(steps), dtype)  # These become one instruction.
+        return super().round_to_codes(steps, dtype, offset)
 
     def dot(self, total: Value, a: Value, b: Value) -> Value:
         if self.target.capability < _DOT or not is_byte_dot(total, a, b):

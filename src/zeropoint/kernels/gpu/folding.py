@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zeropoint.arith.folds import Extreme, Fold, Place, Sum
+from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Size, Value, ceil_div, i32, u8
+from zeropoint.lang import Builder, Size, Value, ceil_div, f32, i32, u8
 from zeropoint.lang.gpu import GpuBuilder
 from zeropoint.ops.layout import Layout
 from zeropoint.quant import DType, Shape
@@ -69,6 +70,18 @@ class Totals:
         """The total of `count` elements, less their zero points."""
         start = self.fold.start(k, self.dtype, count)
         return total if start is None else total + start
+
+
+@dataclass(frozen=True)
+class ToMean(Rescaler):
+    """Under equal quantization a mean of codes is a code, so nothing saturates."""
+
+    dtype: DType
+    zero_point: Value | int
+
+    def __call__(self, k: Builder, sums: Value, factors: list[Value]) -> Value:
+        assert isinstance(k, GpuBuilder)
+        return k.round_to_codes(sums.cast(f32) * factors[0], self.dtype, self.zero_point)
 
 
 @dataclass(frozen=True)

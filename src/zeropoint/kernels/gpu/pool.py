@@ -21,7 +21,6 @@ from zeropoint.arith.folds import (
     span,
     stored_type,
 )
-from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.ir import Node
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
@@ -33,7 +32,7 @@ from zeropoint.ops.pool import Pool, PoolIndices
 from zeropoint.ops.reduce import Reduce, averaging, same_encoding
 from zeropoint.quant import Array
 
-from .folding import Totals
+from .folding import ToMean, Totals
 from .indexing import Bytes, Grid, vector_lanes, within
 from .launch import Launch
 from .reduce import reduction
@@ -316,9 +315,7 @@ def avg_pool(site: Site[Pool]) -> Launch:
     op, x, out = site.op, site.inputs[0].spec, site.output.spec
     finish = Rescaled.of(averaging(x, out), site, math.prod(op.window) * span(x.dtype))
     if x.quant is not None and same_encoding(x, out):
-        # A mean of codes is a code, whatever the scale.
-        encode = replace(Encoder.of(out, site), bounded=True)
-        finish = replace(finish, rescaler=ByFloat(encode))
+        finish = replace(finish, rescaler=ToMean(out.dtype, site.offset(out.zero_point, i32)))
     multipliers = ByWindow.of(site, lambda counts: op.rescaling(out, x, counts).multiplier)
     return _launch(site, _sums(site, Sum), Average(finish, multipliers))
 
