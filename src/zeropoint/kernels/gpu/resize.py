@@ -10,7 +10,6 @@ import numpy as np
 
 from zeropoint.arith.exact import mix_corners
 from zeropoint.arith.folds import Finish, Rescaled, recoding
-from zeropoint.arith.rescale import ByFloat, Encoder
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.folding import elements
@@ -23,6 +22,7 @@ from zeropoint.ops.resize import Interpolation, Resize
 from zeropoint.ops.sampling import Taps
 
 from .elementwise import InRuns, map_launch
+from .folding import ToMean
 from .indexing import Extent, Grid, vector_lanes
 from .launch import Launch
 
@@ -156,18 +156,20 @@ class Table:
     taps: Size
 
     @classmethod
-    def of(cls, site: Site[Resize], taps: Taps) -> "Table":
-        indices, count = taps.indices, taps.indices.shape[1]
-        if count == 2 and site.inputs[0].dtype.kind != "f":
-            # A weightless second tap may be anywhere. The next row is the one needed soonest.
-            ahead = np.minimum(indices[:, 0] + 1, indices.max())
-            indices = np.stack(
-                [indices[:, 0], np.where(taps.weights[:, 1], indices[:, 1], ahead)], 1
-            )
-        weights = site.constant(taps.weights.astype(np.float32))
+    def of(cls, site: Site[Resize], taps: Taps, *, walked: bool = False) -> "Table":
+        """`walked` pairs have their even row first, so a row keeps its place in the next pair."""
+        indices, weights, count = taps.indices, taps.weights, taps.indices.shape[1]
+        if count == 2 and walked:
+            if site.inputs[0].dtype.kind != "f":
+                # A weightless second tap may be anywhere. The next row is the one needed soonest.
+                ahead = np.minimum(indices[:, 0] + 1, indices.max())
+                second = np.where(weights[:, 1], indices[:, 1], ahead)
+                indices = np.stack([indices[:, 0], second], 1)
+            odd = indices[:, :1] % 2
+            indices, weights = (np.where(odd, pair[:, ::-1], pair) for pair in (indices, weights))
         return cls(
             site.constant(indices.astype(site.index)),
-            weights,
+            site.constant(weights.astype(np.float32)),
             2 if count == 2 else site.size(count),
         )
 
@@ -257,22 +259,18 @@ class Interpolating(GpuKernel):
 
     def _walker(self, k: GpuBuilder, along: Callable[[Value], Value]) -> Callable[[Value], Value]:
         """Keeps the sums of two input rows for as long as output rows lie between them."""
-        upper, lower = (k.var(k.value(0, f32, self.bands.lanes)) for _ in (0, 1))
+        sums = [k.var(k.value(0, f32, self.bands.lanes)) for _ in (0, 1)]
         held = [k.var(k.value(-1, k.index)) for _ in (0, 1)]
 
         def down(row: Value) -> Value:
-            (above, below), (w0, w1) = self.rows.pair(row)
-            with k.when(above.ne(held[0].get()) | below.ne(held[1].get())):
-                with k.when(above.eq(held[1].get())):
-                    upper.set(lower.get())
-                with k.when(above.ne(held[0].get()) & above.ne(held[1].get())):
-                    upper.set(along(above))
-                lower.set(along(below))
-                held[0].set(above)
-                held[1].set(below)
+            sources, (w0, w1) = self.rows.pair(row)
+            for source, have, kept in zip(sources, held, sums, strict=True):
+                with k.when(source.ne(have.get())):
+                    kept.set(along(source))
+                    have.set(source)
             if self.exact and k.target.fma:
-                return k.math("fma", upper.get(), w0, lower.get() * w1)
-            return upper.get() * w0 + lower.get() * w1
+                return k.math("fma", sums[0].get(), w0, sums[1].get() * w1)
+            return sums[0].get() * w0 + sums[1].get() * w1
 
         return down
 
@@ -289,11 +287,11 @@ def _interpolate(site: Site[Resize]) -> Launch:
     (bands, threads), mixing = Bands.of(site), site.op.interpolation(out, x)
     finish = Rescaled.of(mixing.rescaling, site, math.inf if x.quant is None else 2.0**100)
     if _keeps_codes(site) and mixing.border is None and site.op.mode != "cubic":
-        # A mean of codes is a code. The centre is the same for every quantization.
-        finish = replace(finish, rescaler=ByFloat(Encoder(out.dtype, mixing.centre, True)))
+        # The centre is the same for every quantization.
+        finish = replace(finish, rescaler=ToMean(out.dtype, mixing.centre))
     kernel = Interpolating(
         bands,
-        Table.of(site, mixing.rows),
+        Table.of(site, mixing.rows, walked=True),
         Table.of(site, mixing.columns),
         site.scalar(mixing.centre, f32),
         _is_exact(site, mixing),
