@@ -11,6 +11,7 @@ import pytest
 import zeropoint as zp
 from tests import small_models
 from tests.support import random_array
+from zeropoint.codegen.llvm.linking import call_symbol
 from zeropoint.lang import f32, i64
 from zeropoint.runtime import cache, code
 from zeropoint.target import host_targets, system
@@ -51,6 +52,16 @@ def test_functions_of_one_library_may_call_the_c_library():
     loaded = code.Code.of(routines, 1, host_targets()["generic"])
     functions = map(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64), loaded.addresses)
     assert [function(2) for function in functions] == list(range(8, 122, 2))
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="only ELF files are checked")
+def test_a_symbol_that_the_process_lacks_is_an_error():
+    def emit(k, x):
+        k.finish(call_symbol(k, "no_such_helper", x))
+
+    for _ in ("generated", "from the cache"):
+        with pytest.raises(zp.UnsupportedError, match="calls no_such_helper"):
+            code.Code.of({"calls a missing helper": emit}, 1, host_targets()["generic"])
 
 
 @pytest.mark.parametrize("cores", [3, "refused"])
