@@ -102,7 +102,7 @@ class Operable:
         if name in ("add", "subtract", "multiply") and method == "__call__" and not options:
             return getattr(zp, name)(*inputs)
         raise InvalidTypeError(
-            f"np.{name} cannot take a {type(self).__name__}; use zeropoint's operators, or "
+            f"np.{name} cannot take a QArray or its stand-in; use zeropoint's operators, or "
             "zp.apply(x, fn) to run a NumPy function of one array as a table"
         )
 
@@ -158,6 +158,9 @@ class QArray(Operable):
         if self.size != 1:
             raise InvalidTypeError(f"an array of shape {self.shape} is not one number")
         return float(to_device(zp.dequantize(self, np.float64), "cpu").item())
+
+    def __bool__(self) -> bool:
+        return bool(float(self))
 
     @property
     def _has_views(self) -> bool:

@@ -28,6 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: The oldest plans go when there are more than this many, or they hold more than these bytes.
 MAX_PLANS, MAX_BYTES = 2048, 256 << 20
+#: Their two zeros are equal but give different results, so a key holds a zero as text.
+_FLOATS = frozenset((float, np.float16, np.float32, np.float64))
 
 
 class _Store:
@@ -101,6 +103,8 @@ def _hashable(value: Any) -> Any:
         return slice, *map(_hashable, (value.start, value.stop, value.step))
     if isinstance(value, ndarray):
         return value.shape, value.dtype, value.tobytes()
+    if type(value) in _FLOATS:
+        return type(value), value or str(value)
     return (type(value), value) if isinstance(value, Hashable) else object()
 
 
@@ -203,7 +207,7 @@ class _Operator:
         inputs = [trace.input(spec_of(x)) for x in found]
         trace.arrays = dict(zip(trace.graph.inputs, found, strict=True))
         returned = self._trace(args, options, iter(inputs))
-        plan = Plan(trace, returned, Options(device), specialised=False)
+        plan = Plan(trace.finish(returned), returned, Options(device), specialised=False)
         contents = {i: _Contents(found[i]) for i, t in enumerate(trace.arrays) if t in trace.frozen}
         if contents:
             _store.put(key, list(contents))
@@ -241,11 +245,17 @@ def operator(*operands: str) -> Callable[[F], F]:
                     parts += x.shape, x.dtype, x.gpu
                     arrays.append(x)
                 else:
-                    parts += type(x), x
+                    parts += type(x), (x or str(x)) if type(x) in _FLOATS else x
             parts += options
             for x in (*args[count:], *options.values()):
                 kind = type(x)
-                parts += kind, x.key if kind is Quantization else _tupled(x) if kind is list else x
+                if kind is Quantization:
+                    x = x.key
+                elif kind is list:
+                    x = _tupled(x)
+                elif kind in _FLOATS:
+                    x = x or str(x)
+                parts += kind, x
             key: Hashable = tuple(parts)
             try:
                 plan = plans.get(key)

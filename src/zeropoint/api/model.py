@@ -14,8 +14,7 @@ from zeropoint.runtime.gpu.array import DeviceArray
 from . import feeds
 from .array import QArray
 from .devices import Options, device_of, to_device
-from .version import Version
-from .versions import Recipe, Versions
+from .versions import Recipe, Version, Versions
 
 
 def load(

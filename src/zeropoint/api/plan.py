@@ -1,48 +1,44 @@
 """A traced function, ready to run on arrays of one description."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from numpy import ndarray
-
 from zeropoint.errors import InvalidTypeError, InvalidValueError
+from zeropoint.ir import Graph
 from zeropoint.runtime.gpu.array import DeviceArray
 
-from .array import Operable, QArray
+from .array import QArray
 from .devices import Options
-from .tracing import Trace, as_operand, spec_of, stored
+from .tracing import as_operand, spec_of, stored, unpack
 
 _new = object.__new__
 
 
+class _Named:
+    def __init__(self, names: list[Any]) -> None:
+        self.names = names
+
+    def __call__(self, results: list[Any]) -> dict[Any, Any]:
+        return dict(zip(self.names, results, strict=True))
+
+
+def _form_of(returned: Any) -> Callable[[list[Any]], Any] | None:
+    """What packs results as these are packed; None for a lone array."""
+    if isinstance(returned, dict):
+        return _Named(list(returned))
+    if isinstance(returned, tuple):
+        return getattr(returned, "_make", tuple)
+    return list if isinstance(returned, list) else None
+
+
 class Plan:
-    __slots__ = (
-        "container",
-        "empty",
-        "ends",
-        "executable",
-        "input_keys",
-        "names",
-        "only",
-        "options",
-        "try_run",
-    )
+    __slots__ = ("empty", "ends", "executable", "form", "input_keys", "only", "options", "try_run")
 
     def __init__(
-        self, trace: Trace, returned: Any, options: Options, *, specialised: bool = True
+        self, graph: Graph, returned: Any, options: Options, *, specialised: bool = True
     ) -> None:
-        """`returned` is what the traced function gave: an array, or a tuple, list or dict."""
-        #: The type that holds several results, and for a dict their names.
-        self.container = next((t for t in (tuple, list, dict) if isinstance(returned, t)), None)
-        self.names = list(returned) if self.container is dict else []
-        results = self._unpack(returned)
-        if not results or not all(isinstance(x, Operable | ndarray) for x in results):
-            raise InvalidTypeError(
-                "the function must return an array, or a tuple, list or dict of arrays, "
-                f"got {returned!r:.200}"
-            )
-        graph = trace.graph.computing(trace.adopt(x).tensor for x in results)
-        graph.inputs = [tensor for tensor in graph.inputs if tensor not in trace.frozen]
+        """`returned` is what the traced function gave. The results will take its form."""
+        self.form = _form_of(returned)
         self.executable = options.prepare(graph, specialised=specialised)
         self.options = options
         self.try_run, self.empty = self.executable.try_run, self.executable.empty
@@ -50,7 +46,7 @@ class Plan:
         self.input_keys = [tensor.quant and tensor.quant.key for tensor in graph.inputs]
         #: A lone result's shape, type and quantization.
         first = graph.outputs[0]
-        self.only = None if self.container else (first.shape, first.dtype, first.quant)
+        self.only = None if self.form else (first.shape, first.dtype, first.quant)
         #: The input keys, followed by that of a lone result.
         self.ends = self.only and (*self.input_keys, first.quant and first.quant.key)
 
@@ -81,17 +77,12 @@ class Plan:
             array if spec.quant is None else QArray(array, spec.quant)
             for array, spec in zip(self.executable(*arrays), self.executable.outputs, strict=True)
         ]
-        if self.container is dict:
-            return dict(zip(self.names, results, strict=True))
-        return self.container(results) if self.container else results[0]
-
-    def _unpack(self, results: Any) -> list[Any]:
-        if self.container is dict and isinstance(results, dict):
-            return [results.get(name) for name in self.names]
-        return list(results) if self.container and isinstance(results, tuple | list) else [results]
+        return self.form(results) if self.form else results[0]
 
     def _targets(self, out: Any) -> list[Any]:
-        given, wanted = self._unpack(out), self.executable.outputs
+        given, wanted = unpack(out) if self.form else [out], self.executable.outputs
+        if isinstance(self.form, _Named) and isinstance(out, dict):
+            given = [out.get(name) for name in self.form.names]
         if len(given) != len(wanted):
             raise InvalidValueError(f"out must hold {len(wanted)} arrays, got {len(given)}")
         targets = []

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from zeropoint.compiler.explanation import Explanation
-from zeropoint.errors import Error, InvalidTypeError, UnsupportedError
+from zeropoint.errors import Error, InvalidTypeError, InvalidValueError, UnsupportedError
+from zeropoint.ir import Graph
 from zeropoint.quant import CODE_TYPES, Spec
 
 from .array import QArray
 from .devices import Options
 from .direct import check_arguments, naming
 from .plan import Plan
-from .tracing import Trace, Traced, as_operand, spec_of, stored
+from .tracing import Trace, Traced, as_operand, fingerprint, spec_of, stored
 
 #: The most descriptions of its arguments that a program keeps compiled.
 MAX_VERSIONS = 8
@@ -30,6 +31,7 @@ def compile(
 
     Give one `Spec` or example array for each argument. The function may return an array, or a
     tuple, list or dict of them. Arrays that it closes over are copied into the program.
+    Other arguments are traced anew, which is an error once the function has changed.
     """
     with naming("compile"):
         if not callable(function):
@@ -66,8 +68,15 @@ def _describe(arguments: Sequence[Any]) -> tuple[Spec, ...]:
         spec = x if isinstance(x, Spec) else spec_of(as_operand(f"argument {i}", x))
         if spec.quant is not None and spec.dtype not in CODE_TYPES:
             raise InvalidTypeError(f"argument {i} must have 8- or 16-bit codes, got {spec}")
-        specs.append(spec)
+        specs.append(Spec(spec.shape, spec.dtype.newbyteorder("="), spec.quant))
     return tuple(specs)
+
+
+def _trace(function: Callable[..., Any], specs: Sequence[Spec]) -> tuple[Graph, Any]:
+    """The function's graph, and what it returned."""
+    trace = Trace()
+    returned = function(*map(trace.input, specs))
+    return trace.finish(returned), returned
 
 
 class Program:
@@ -76,16 +85,18 @@ class Program:
     Arguments of another shape, type or quantization make it specialise again.
     """
 
-    __slots__ = ("__weakref__", "_function", "_latest", "_options", "_plans", "_specs")
+    __slots__ = ("__weakref__", "_function", "_latest", "_meaning", "_options", "_plans", "_specs")
 
     def __init__(
         self, function: Callable[..., Any], specs: tuple[Spec, ...], options: Options
     ) -> None:
         """Use `zp.compile`."""
         self._function, self._specs, self._options = function, specs, options
+        graph, returned = _trace(function, specs)
+        self._meaning = fingerprint(graph)
+        self._latest = Plan(graph, returned, options)
         #: In the order of their last use.
-        self._plans: dict[tuple[Spec, ...], Plan] = {}
-        self._latest = self._plan(specs)
+        self._plans = {specs: self._latest}
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -131,6 +142,7 @@ class Program:
 
     def _call(self, arrays: Sequence[Any], out: Any) -> Any:
         if out is None and any(isinstance(x, Traced) for x in arrays):
+            self._check_unchanged()
             return self._function(*arrays)
         with naming("program"):
             operands = [as_operand(f"argument {i}", x) for i, x in enumerate(arrays)]
@@ -151,17 +163,29 @@ class Program:
             raise InvalidTypeError(f"program: takes {len(self._specs)} array(s), got {len(specs)}")
         plan = self._plans.pop(specs, None)
         if plan is None:
-            trace = Trace()
-            plan = Plan(trace, self._function(*map(trace.input, specs)), self._options)
+            graph, returned = _trace(self._function, specs)
+            if fingerprint(graph) != self._meaning:
+                self._check_unchanged()
+            plan = Plan(graph, returned, self._options)
         self._plans[specs] = plan
         for oldest in list(self._plans)[:-MAX_VERSIONS]:
             self._plans.pop(oldest, None)
         return plan
 
+    def _check_unchanged(self) -> None:
+        """Python reads a closure's variables late, but all versions must be one program."""
+        if fingerprint(_trace(self._function, self._specs)[0]) != self._meaning:
+            raise InvalidValueError(
+                "program: an array or variable that the function uses has changed since "
+                "zp.compile, so it cannot be traced again for other arguments or for pickling; "
+                "compile it anew, or bind copies to it with functools.partial"
+            )
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Machine code does not travel: it is generated for the machine that unpickles."""
         import cloudpickle  # Unlike pickle, it takes lambdas and closures.
 
+        self._check_unchanged()
         return _restore, (cloudpickle.dumps(self._function), self._specs, self._options)
 
     def __repr__(self) -> str:

@@ -23,11 +23,11 @@ class Recorder:
     def __call__(self, arrays: Sequence[Array]) -> dict[str, QArray | Array]:
         """The tensors by name, for the inputs and then the states. All are the caller's own."""
         values = dict(zip(self._computed, self._executable(*arrays), strict=True))
-        given = dict(zip(self._inputs, arrays, strict=True))
+        values |= {tensor: x.copy() for tensor, x in zip(self._inputs, arrays, strict=True)}
         tensors: dict[str, QArray | Array] = {}
         for name, tensor in self._named.items():
             if tensor not in values:
-                values[tensor] = (given[tensor] if tensor in given else tensor.values).copy()
+                values[tensor] = tensor.values.copy()
             quant = tensor.quant if tensor.dtype in CODE_TYPES else None
             tensors[name] = QArray(values[tensor], quant) if quant else values[tensor]
         return tensors

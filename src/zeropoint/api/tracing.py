@@ -1,5 +1,7 @@
 """Record operator calls in a graph, by handing them stand-ins for arrays."""
 
+import hashlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
@@ -13,6 +15,8 @@ from .devices import as_array, to_device
 
 #: A `QArray` or a plain array; within a function that is being compiled, a `Traced`.
 Operand: TypeAlias = Any
+#: No machine can address this many bytes, and the kernels' offsets would soon overflow.
+_TOO_LARGE = 2**56
 
 
 class Encoding(NamedTuple):
@@ -44,6 +48,26 @@ def spec_of(x: Operand) -> Spec:
     return Spec(x.shape, x.dtype, getattr(x, "quant", None))
 
 
+def unpack(returned: Any) -> list[Any]:
+    """The members of a tuple, list or dict, or else the one thing."""
+    if isinstance(returned, dict):
+        return list(returned.values())
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def fingerprint(graph: Graph) -> list[Hashable]:
+    """Equal for graphs that differ only in their inputs' shapes. It keeps no constant alive."""
+    numbers = {t: i for i, t in enumerate([*graph.inputs, *(n.output for n in graph.nodes)])}
+
+    def name(tensor: Tensor) -> Hashable:
+        if tensor.data is None:
+            return numbers[tensor]
+        return tensor.spec, hashlib.sha256(tensor.data.tobytes()).digest()
+
+    nodes = [(n.op, n.output.dtype, n.output.quant, *map(name, n.inputs)) for n in graph.nodes]
+    return [*nodes, *map(name, graph.outputs)]
+
+
 class Trace:
     """A graph in the making."""
 
@@ -65,6 +89,18 @@ class Trace:
             raise InvalidValueError(f"{x!r} belongs to another compiled function; pass it in")
         return x
 
+    def finish(self, returned: Any) -> Graph:
+        """The graph of what a function gave: an array, or a tuple, list or dict of them."""
+        results = unpack(returned)
+        if not results or not all(isinstance(x, Operable | np.ndarray) for x in results):
+            raise InvalidTypeError(
+                "the function must return an array, or a tuple, list or dict of arrays, "
+                f"got {returned!r:.200}"
+            )
+        graph = self.graph.computing(self.adopt(as_operand("a result", x)).tensor for x in results)
+        graph.inputs = [tensor for tensor in graph.inputs if tensor not in self.frozen]
+        return graph
+
 
 class Traced(Operable):
     """Stands for an array while a function is compiled. It has a shape and a type, no values."""
@@ -72,6 +108,10 @@ class Traced(Operable):
     __slots__ = ("tensor", "trace")
 
     def __init__(self, trace: Trace, tensor: Tensor) -> None:
+        if tensor.dtype.kind not in "biufc" or tensor.dtype.itemsize > 8:
+            raise InvalidTypeError(f"elements must be numbers of up to 8 bytes, got {tensor.spec}")
+        if tensor.spec.nbytes >= _TOO_LARGE:
+            raise InvalidValueError(f"an array of {tensor.spec} is too large for any memory")
         self.trace, self.tensor = trace, tensor
 
     @property

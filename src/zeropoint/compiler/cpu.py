@@ -100,7 +100,7 @@ def compile_for_cpu(
         layout.arena_bytes,
         layout.scratch_bytes,
         margin,
-        len(sites) == 1 and _works_in_place(sites[0]),
+        len(sites) == 1 and _works_in_place(sites[0], graph),
         cycles,
     )
 
@@ -190,9 +190,13 @@ class _Layout:
         return base, start + offset
 
 
-def _works_in_place(site: Site[Elementwise]) -> bool:
-    """An elementwise step reads each element before it writes it, and never again."""
-    operands = (t for node in (site.node, *site.fused) for t in node.inputs if t.data is None)
+def _works_in_place(site: Site[Elementwise], graph: Graph) -> bool:
+    """An elementwise step reads each element before it writes it, and never again.
+
+    The inputs count too, since an operand may be a part of one that starts further on.
+    """
+    operands = [t for node in (site.node, *site.fused) for t in node.inputs if t.data is None]
+    operands += graph.inputs
     size, width = site.result.spec.size, site.result.dtype.itemsize
     return isinstance(site.op, Elementwise) and all(
         (tensor.spec.size, tensor.dtype.itemsize) == (size, width) for tensor in operands

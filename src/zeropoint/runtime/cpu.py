@@ -68,6 +68,11 @@ def _canonical(dtype: DType) -> DType:
     return np.dtype(dtype.str)
 
 
+def _as_accepted(array: Array) -> Array:
+    """The array as the native entry takes it: contiguous, and of the canonical type."""
+    return np.asarray(array, order="C").view(_canonical(array.dtype))
+
+
 class _JobRecord(np.ndarray[Any, Any]):
     """A job's words, with everything that they point to."""
 
@@ -149,10 +154,12 @@ class CpuExecutable(Executable):
         job.keeps = [memory, self._keeps]
         return _builtin_maker()(job)
 
+    def _new_outputs(self) -> list[Array]:
+        return [np.empty(spec.shape, _canonical(spec.dtype)) for spec in self.outputs]
+
     def profile(self, inputs: Sequence[Array], runs: int = 20) -> list[float]:
         """The median seconds that each step takes within a run on one thread."""
-        sources = [np.asarray(array, order="C").view(_canonical(array.dtype)) for array in inputs]
-        outputs = [np.empty(spec.shape, _canonical(spec.dtype)) for spec in self.outputs]
+        sources, outputs = list(map(_as_accepted, inputs)), self._new_outputs()
         job = self._new_job()
         clock = np.zeros(len(self._calls) + 1, np.int64)
         ticks = address(clock)
@@ -174,11 +181,11 @@ class CpuExecutable(Executable):
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         if self._pool is not None:
             self._pool.start()
-        sources = [np.asarray(array, order="C").view(_canonical(array.dtype)) for array in inputs]
+        sources = list(map(_as_accepted, inputs))
         if any(job(*sources, *outputs) for job in self._jobs):
             return
         # Either every job is busy, or an output is strided or overlaps another array.
-        results = [np.empty(spec.shape, _canonical(spec.dtype)) for spec in self.outputs]
+        results = self._new_outputs()
         if not any(job(*sources, *results) for job in self._jobs):
             job = self._new_job()
             accepted = job(*sources, *results)

@@ -31,7 +31,10 @@ def allocate(size: int) -> Array:
     if size < _HUGE_PAGE // 2 or not hasattr(mmap, "MADV_HUGEPAGE"):
         block, alignment = np.zeros(size + 128, np.uint8), 128
     else:
-        pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        try:
+            pages = mmap.mmap(-1, round_up(size, _HUGE_PAGE) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"cannot allocate {size:,} bytes of working memory") from error
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
         block, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE

@@ -1,5 +1,6 @@
 """The life of a compiled function, fusion, and what direct calls reuse."""
 
+import collections
 import functools
 import pickle
 import tracemalloc
@@ -82,6 +83,92 @@ def test_a_program_copies_constants_and_a_direct_call_sees_them_change(rng):
     assert_same(program(x), before)
     assert_same(convolve(x), zp.compile(convolve, x)(x))
     assert (convolve(x) != before).any()
+
+
+@pytest.mark.parametrize("change", ["contents", "array", "number", "table"])
+def test_a_program_never_follows_a_function_that_has_changed(change):
+    used = {"array": i8([1, 2]), "number": 2, "table": np.abs}
+
+    def function(x):
+        scaled = zp.linear(zp.apply(x, used["table"], quant=Q(1)), used["number"], quant=Q(1))
+        return zp.add(scaled, used["array"], quant=Q(1))
+
+    x, batch = i8([10, -20]), i8([[10, -20]])
+    program = zp.compile(function, x)
+    if change == "contents":
+        used["array"].codes[0] = 9
+    else:
+        used[change] = {"array": i8([9, 2]), "number": 3, "table": np.negative}[change]
+    for trace_again in (
+        lambda: program(batch),
+        lambda: pickle.dumps(program),
+        lambda: zp.compile(program, x),
+    ):
+        with pytest.raises(zp.InvalidValueError, match="has changed since"):
+            trace_again()
+    assert program(x).codes.tolist() == [21, 42]
+
+
+def test_constants_may_depend_on_the_shape():
+    program = zp.compile(lambda x: zp.add(x, np.arange(len(x)) / 1, quant=Q(1)), i8([5]))
+    assert program(i8([5, 5, 5])).codes.tolist() == [5, 6, 7]
+
+
+def test_a_named_tuple_keeps_its_names():
+    pair = collections.namedtuple("Pair", "low high")
+    result = zp.compile(lambda x: pair(zp.min(x), zp.max(x)), i8([0, 0]))(i8([0, -7]))
+    assert (float(result.low), float(result.high)) == (-7, 0)
+    assert result.low
+    assert not result.high
+
+
+def test_a_part_of_the_input_is_not_computed_in_place(rng):
+    """Its elements move towards the start, over those that another thread has yet to read."""
+    x = random_codes(rng, (1 << 20,))
+    program = zp.compile(lambda x: zp.relu(x[70:]), x, threads=2)
+    expected, out = program(x), x[:-70]
+    assert not program._latest.try_run(x.codes, out.codes)
+    assert_same(program(x, out=out), expected)
+
+
+def test_a_spec_may_have_either_byte_order():
+    values = np.array([-1, 2.1], np.dtype(np.float32).newbyteorder())
+    program = zp.compile(zp.relu, zp.Spec(values.shape, values.dtype))
+    assert_same(program(values), np.float32([0, 2.1]))
+
+
+@pytest.mark.parametrize("dtype", [object, "U1", np.complex128])
+def test_elements_that_no_kernel_can_move_are_refused(dtype):
+    with pytest.raises(zp.InvalidTypeError, match="numbers"):
+        zp.compile(zp.transpose, zp.Spec((2, 2), dtype))
+    with pytest.raises(zp.InvalidTypeError, match=r"transpose: .* numbers"):
+        zp.transpose(np.zeros((2, 2), dtype))
+
+
+def test_sizes_beyond_any_memory_are_refused():
+    with pytest.raises(zp.InvalidValueError, match="too large"):
+        zp.compile(zp.relu, zp.Spec((2**40, 2**40), np.float32))
+    with pytest.raises(zp.InvalidValueError, match=r"conv2d: .* too large"):
+        zp.conv2d(WEIGHTS, WEIGHTS, padding=2**62, quant=Q(1))
+
+
+@pytest.mark.parametrize("kind", [float, np.float32])
+def test_direct_calls_tell_the_two_zeros_apart(kind):
+    for zero in map(kind, (0.0, -0.0, 0.0)):
+        assert np.signbit(zp.multiply(np.float32([1]), zero)) == np.signbit(zero)
+        assert np.signbit(zp.pad(np.float32([1]), 1, zero)[0]) == np.signbit(zero)
+
+
+def test_a_default_range_holds_what_an_infinite_bound_lets_through():
+    x = i8([100, -100])
+    assert zp.minimum(x, [np.inf, -120]).dequantize().tolist() == [100, -120]
+    assert zp.maximum(x, [120, -np.inf]).dequantize().tolist() == [120, -100]
+
+
+def test_a_default_range_holds_a_narrow_dip_of_wide_channels():
+    x = zp.QArray(np.int16([-50, 0]), Q([0.03, 0.031], axis=0))
+    y = zp.hard_swish(x)
+    assert y.dequantize()[0] == pytest.approx(-0.375, abs=y.quant.scale)
 
 
 def test_a_default_range_follows_a_plain_operand_that_changes():

@@ -71,8 +71,10 @@ def integers(name: str, value: Any) -> tuple[int, ...]:
 def pair(name: str, value: Any) -> Pair:
     """A positive (height, width), or one integer for both."""
     sizes = integers(name, value) * (2 if _is_integer(value) else 1)
-    if len(sizes) != 2 or min(sizes) < 1 or max(sizes) >= 2**31:
+    if len(sizes) != 2 or min(sizes) < 1:
         raise InvalidValueError(f"{name}={value!r} must be one or two positive integers")
+    if max(sizes) >= 2**31:
+        raise InvalidValueError(f"{name}={value!r} must be below 2³¹")
     return sizes[0], sizes[1]
 
 

@@ -55,8 +55,10 @@ def _extremes(name: str, x: Traced) -> Array:
     known = x.frozen().tensor.data
     if known is None:
         raise InvalidValueError(f"quant is required, since {name} is {x.spec} and has no range")
-    finite = known[np.isfinite(known)] if known.size > 1 else known
-    return np.array([finite.min(), finite.max()] if finite.size else [0], np.float64)
+    finite = known[np.isfinite(known)]
+    bounds = [finite.min(), finite.max()] if finite.size else []
+    # An infinity lets the other operand through a minimum or a maximum.
+    return np.array([*bounds, *np.unique(known[np.isinf(known)])], np.float64)
 
 
 def _binary(function: str, given: dict[str, Any], quant: Any, dtype: Any) -> Traced:

@@ -96,12 +96,17 @@ def limits(x: Traced) -> Array:
 
 
 def possible_values(x: Traced) -> Array:
-    """The real value of every code, or per channel that of 256 spread evenly, and zero."""
-    if x.spec.per_channel:
-        lowest, highest = limits(x)
-        return np.append(np.linspace(lowest, highest, 256), 0)
+    """The real value of every code; per channel, enough of them to find a function's extremes."""
     assert x.quant is not None
-    return table_values(x.dtype, x.quant)
+    if not x.spec.per_channel:
+        return table_values(x.dtype, x.quant)
+    # With 16 bits, a dip such as hard-swish's may be far narrower than a 256th of the range.
+    lowest, highest = limits(x)
+    widest = (
+        table_values(x.dtype, Quantization(x.quant.scale[i], x.quant.zero_point[i]))
+        for i in (lowest.argmin(), highest.argmax())
+    )
+    return np.concatenate([np.linspace(lowest, highest, 256).ravel(), *widest])
 
 
 def table_values(dtype: DType, quant: Quantization) -> Array:
