@@ -122,6 +122,17 @@ def resize_case(rng, mode, onnx=False):
     return _case(rng, Resize(size, mode, coordinates, **options), x)
 
 
+#: Resizes of several runs of taps. A float32 result shows every bit of the sums.
+LONG_RESIZES = [
+    Case(op, Spec(shape, dtype, Quantization(0.05, 3)), np.dtype("float32"), None)
+    for op, shape, dtype in [
+        (Resize((3, 2), "area"), (2, 1001, 131, 3), np.uint16),
+        (Resize((2, 70), "area"), (1, 2001, 141, 3), np.uint8),
+        (Resize((5, 3), antialias=True, border=0.5), (1, 83, 200, 17), np.int8),
+    ]
+]
+
+
 def softmax_case(rng, log):
     rank = one_of(rng, [1, 2, 2, 3])
     axis = -1 if chance(rng) else int(rng.integers(rank))

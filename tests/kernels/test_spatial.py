@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests.spatial_cases import (
+    LONG_RESIZES,
     Case,
     chance,
     one_of,
@@ -158,6 +159,7 @@ def test_softmax_of_many_short_rows(target, rng, op, quant):
         of_bytes(Resize((9, 1500), border=0.5), (2, 4, 700, 21)),
         of_bytes(Resize((5, 9001)), (1, 3, 4000, 3), FINER),
         of_bytes(Resize((3, 5), "area"), (1, 400, 701, 3)),
+        *LONG_RESIZES,
         of_bytes(Reduce("mean", (0, 1)), (600, 500, 3), FINER),
         of_bytes(Reduce("argmax", (0,), last_index=True), (9000, 70), None, np.int64),
         of_bytes(Reduce("sum", (0,)), (40, 20_000), Quantization(1.0)),

@@ -143,6 +143,30 @@ def test_resize(rng, mode):
         check(case, rng, lambda x, op=case.op: resized(op, x))
 
 
+@pytest.mark.parametrize(
+    ("op", "shape", "dtype"),
+    [
+        (Resize((1, 1), "area"), (3000, 3000), np.int16),
+        (Resize((2, 1), "area"), (40_001, 1), np.int8),
+        (Resize((1, 7), "area"), (1, 40_001), np.uint16),
+        (Resize((1, 2), antialias=True), (1, 9001), np.uint16),
+        (Resize((2, 1), "cubic", antialias=True), (5001, 1), np.uint16),
+    ],
+)
+def test_a_resize_of_many_taps_does_not_drift(op, shape, dtype):
+    """The weights add up to one, so a flat image stays as it is, even before rounding."""
+    highest = np.iinfo(dtype).max
+    for code in (highest, highest * 6 // 7):
+        result = run(op, np.full((1, *shape, 1), code, dtype), dtype=np.float32)
+        np.testing.assert_allclose(result, code, rtol=2**-19)
+
+
+def test_a_resize_of_many_taps_keeps_an_infinity():
+    x = np.ones((1, 100, 100, 1), np.float32)
+    x[0, 3, 4] = -np.inf
+    assert run(Resize((1, 1), "area"), x, None) == -np.inf
+
+
 @pytest.mark.parametrize("log", [False, True])
 def test_softmax(rng, log):
     def normalised(op, x):

@@ -11,7 +11,7 @@ from zeropoint.ir import Op, Tensor
 from zeropoint.quant import CODE_TYPES, Array, Quantization, Rescaling, Shape, Spec, code_range
 
 from .reduce import averaging, check_operand, recode, same_encoding
-from .sampling import HALF, Line, Taps, cubic, intended, triangle
+from .sampling import HALF, Line, Taps, cubic, intended, long_sum, triangle
 from .window import Pair
 
 MODES = ("nearest", "bilinear", "area", "cubic")
@@ -27,12 +27,17 @@ COORDINATES = (
 ROUNDINGS = ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
 
 
+def _mixed(x: Array, taps: Taps, axis: int) -> Array:
+    weights = np.expand_dims(taps.weights.astype(np.float32).T, tuple(range(2, 5 - axis)))
+    return long_sum(len(weights), lambda tap: x.take(taps.indices[:, tap], axis) * weights[tap])
+
+
 @dataclass(frozen=True, eq=False)
 class Interpolation:
     """All the numbers of a resize that mixes inputs, whose sums are float32.
 
-    Subtract `centre` from the input. Sum along each row, then down the columns, tap by tap,
-    rounding every product and every addition. Add the border's share, and rescale. The weights
+    Subtract `centre` from the input. Sum along each row, then down the columns, rounding every
+    product and adding them as `long_sum` does. Add the border's share, and rescale. The weights
     of codes are whole numbers, so nothing rounds before a sum passes 2²⁴.
     """
 
@@ -54,11 +59,7 @@ class Interpolation:
 
     def __call__(self, x: Array) -> Array:
         sums = x.astype(np.float32) - np.float32(self.centre)
-        for axis, taps in ((2, self.columns), (1, self.rows)):
-            weights = taps.weights.astype(np.float32).T.reshape(-1, len(taps.weights), 1, 1)
-            weights = weights[..., 0] if axis == 2 else weights
-            terms = (sums.take(i, axis) * w for i, w in zip(taps.indices.T, weights, strict=True))
-            sums = functools.reduce(np.add, terms)
+        sums = _mixed(_mixed(sums, self.columns, 2), self.rows, 1)
         if self.border is not None:
             a, b, c = self.border_terms()
             sums = sums + (a[:, None] + b[:, None] * c)[..., None]

@@ -1,5 +1,6 @@
 """Where a resize samples one axis, and with what weights. Positions are exact rationals."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +11,23 @@ import numpy as np
 from zeropoint.quant import Array
 
 HALF = Fraction(1, 2)
+#: The taps that are added plainly. Two axes of so many roundings cost 16-bit codes 0.27 steps.
+RUN = 32
+
+
+def long_sum(count: int, term: Callable[[int], Array]) -> Array:
+    """Σ term(i) in float32, with an error that does not grow with `count`.
+
+    Terms are added one by one in runs of `RUN`, and the runs by Kahan's rule: each starts from
+    what was lost when the one before joined the total. An infinite total has lost nothing.
+    """
+    total = lost = np.array(-0.0, np.float32)
+    with np.errstate(invalid="ignore"):
+        for first in range(0, count, RUN):
+            run = functools.reduce(np.add, map(term, range(first, min(first + RUN, count))), lost)
+            before, total = total, total + run
+            lost = np.nan_to_num(run - (total - before), posinf=0, neginf=0)
+    return total
 
 
 def intended(number: float) -> Fraction:

@@ -1,11 +1,13 @@
 """Resizing. Ratios reach the code only as tables, so one kernel serves them all."""
 
-import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from zeropoint.arith.folds import Finish, Rescaled, recoding, span
+from zeropoint.arith.long_sum import UNROLLED, add_run, each, long_sum
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
@@ -25,7 +27,7 @@ from zeropoint.lang import (
 )
 from zeropoint.ops.reduce import same_encoding
 from zeropoint.ops.resize import Interpolation, Resize
-from zeropoint.ops.sampling import Taps
+from zeropoint.ops.sampling import RUN, Taps
 
 from .epilogue import Epilogue, Piece, in_epilogue
 from .folding import clear, elements, lanes_for, results
@@ -91,6 +93,18 @@ class Border:
     rows: Pointer
     columns: Pointer
 
+    def share(self, row: Value, offset: Size, lanes: int) -> Value:
+        return self.whole_rows.load(row) + self.rows.load(row) * self.columns.load(offset, lanes)
+
+
+class Run(NamedTuple):
+    """Taps of one output row whose input rows are held together."""
+
+    #: The first one's place in the tables.
+    entry: Value
+    taps: Size
+    is_last: Value | bool
+
 
 @dataclass(frozen=True)
 class Interpolating(CpuKernel):
@@ -117,6 +131,8 @@ class Interpolating(CpuKernel):
     pitch: Size
     #: The input row that each slot holds.
     tags: Pointer
+    #: If there may be several runs of taps: a line of their totals, and one of what those lost.
+    carried: Pointer | None
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
         planes, strip = self.planes, self.strip * self.sampler.step
@@ -127,16 +143,31 @@ class Interpolating(CpuKernel):
             left = index * strip
             count = k.min(strip, width - left)
             blocks = (count + self.sampler.step - 1) // self.sampler.step
-            clear(k, self.tags, self.taps, -1)
+            clear(k, self.tags, k.min(self.taps, RUN), -1)
             with k.loop(*rows) as row:
                 image, plane_row = row // height, row % height
-                with k.loop(plane_row * self.taps, (plane_row + 1) * self.taps) as tap:
-                    source = image * planes.heights[0] + self.sources.load(tap)
-                    slot = self.slots.load(tap)
-                    with k.when(self.tags.load(slot).ne(source)):
-                        self.tags.store(slot, source)
-                        self._sum_along(k, source, slot, index * self.strip, blocks)
-                self._mix(k, plane_row, row * width, left, count)
+                for run in self._runs(k, plane_row * self.taps):
+                    with k.loop(run.entry, run.entry + run.taps) as tap:
+                        source = image * planes.heights[0] + self.sources.load(tap)
+                        slot = self.slots.load(tap)
+                        with k.when(self.tags.load(slot).ne(source)):
+                            self.tags.store(slot, source)
+                            self._sum_along(k, source, slot, index * self.strip, blocks)
+                    for offset, total, live in self._mix(k, run, count):
+                        if self.border:
+                            total += self.border.share(plane_row, left + offset, total.lanes)
+                        piece = Piece(row * width + left + offset, total.lanes, live)
+                        planes.y.store(k, self.finish(k, total), piece)
+
+    def _runs(self, k: CpuBuilder, entry: Value) -> Iterator[Run]:
+        """Emit the loop, if any, over the runs of an output row's taps."""
+        if self.carried is None:
+            yield Run(entry, self.taps, True)
+            return
+        with k.when(self.taps > RUN):
+            clear(k, self.carried, 2 * self.pitch, -0.0)
+        with k.loop(0, self.taps, RUN) as first:
+            yield Run(entry + first, k.min(self.taps - first, RUN), first + RUN >= self.taps)
 
     def _sum_along(
         self, k: CpuBuilder, source: Value, slot: Value, first: Size, blocks: Size
@@ -147,45 +178,48 @@ class Interpolating(CpuKernel):
                 line.store(block * self.sampler.step + fetch.offset, self._sums(k, fetch))
 
     def _sums(self, k: CpuBuilder, fetch: Fetch) -> Value:
-        paired, groups = self.sampler.depth == 2, self.sampler.groups
+        groups = self.sampler.groups
 
-        def add(total: Value | None, group: Size) -> Value:
-            inputs, weights = fetch.inputs(group), fetch.weights(group)
-            if paired:
-                total = k.value(-self.centre, i32, fetch.lanes) if total is None else total
-                return k.dot(total, inputs.cast(i16), weights)
+        def product(tap: Size) -> Value:
+            inputs = fetch.inputs(tap)
             centred = inputs if inputs.dtype.kind == "f" else inputs.cast(i32) - self.centre
-            product = centred.cast(f32) * weights
-            return product if total is None else total + product
+            return centred.cast(f32) * fetch.weights(tap)
 
-        if isinstance(groups, int) and groups <= 4:
-            return functools.reduce(add, range(1, groups), add(None, 0)).cast(f32)
-        total = k.var(add(None, 0))
-        with k.loop(1, groups) as group:
-            total.set(add(total.get(), group))
+        if self.sampler.depth == 1:
+            return long_sum(k, groups, fetch.lanes, product)
+        total = k.var(k.value(-self.centre, i32, fetch.lanes))
+        for group in each(k, groups):
+            total.set(k.dot(total.get(), fetch.inputs(group).cast(i16), fetch.weights(group)))
         return total.get().cast(f32)
 
-    def _mix(self, k: CpuBuilder, plane_row: Value, start: Value, left: Size, count: Size) -> None:
+    def _mix(self, k: CpuBuilder, run: Run, count: Size) -> Iterator[tuple[Size, Value, Size]]:
+        """Add up a run of held rows. After the last, give each (offset, sums, live lanes)."""
+
         def source(tap: Size) -> tuple[Pointer, Value]:
-            entry = plane_row * self.taps + tap
+            entry = run.entry + tap
             return self.held + self.slots.load(entry) * self.pitch, self.weights.load(entry)
 
-        unrolled = isinstance(self.taps, int) and self.taps <= 4
-        first, *others = map(source, range(self.taps if unrolled else 1))  # type: ignore[arg-type]
+        few = run.taps if isinstance(run.taps, int) and run.taps <= UNROLLED else 1
+        first, *others = map(source, range(few))
         for offset, live in k.strides(0, count, k.lanes(u8)):
             lanes = lanes_for(live, k.lanes(u8))
             total = k.var(first[0].load(offset, lanes) * first[1])
+            if self.carried is not None:
+                with k.when(self.taps > RUN):
+                    total.set(total.get() + self.carried.load(self.pitch + offset, lanes))
             for line, weight in others:
                 total.set(self._add(k, total.get(), line.load(offset, lanes), weight))
-            if not unrolled:
-                with k.loop(1, self.taps) as tap:
-                    line, weight = source(tap)
-                    total.set(self._add(k, total.get(), line.load(offset, lanes), weight))
-            if border := self.border:
-                share = border.rows.load(plane_row) * border.columns.load(left + offset, lanes)
-                total.set(total.get() + (border.whole_rows.load(plane_row) + share))
-            piece = Piece(start + left + offset, lanes, live)
-            self.planes.y.store(k, self.finish(k, total.get()), piece)
+            for tap in each(k, run.taps, few):
+                line, weight = source(tap)
+                total.set(self._add(k, total.get(), line.load(offset, lanes), weight))
+            if self.carried is not None:
+                with k.when(self.taps > RUN):
+                    rounded, lost = add_run(k, self.carried.load(offset, lanes), total.get())
+                    self.carried.store(offset, rounded)
+                    self.carried.store(self.pitch + offset, lost)
+                    total.set(rounded)
+            with k.when(run.is_last):
+                yield offset, total.get(), live
 
     def _add(self, k: CpuBuilder, total: Value, sums: Value, weight: Value) -> Value:
         return (
@@ -261,9 +295,10 @@ def _interpolating(site: Site[Resize]) -> Launch:
     rows, columns = numbers.rows, numbers.columns
     sampler, step, centre = _columns(site, numbers)
     taps, width = rows.indices.shape[1], out.shape[2] * out.shape[3]
+    held, tap_count = min(taps, RUN), _tap_count(site, taps)
 
     blocks = ceil_div(width, step)
-    strip = ceil_div(blocks, ceil_div(blocks, max(_HELD_SUMS // taps // step, lanes // step, 1)))
+    strip = ceil_div(blocks, ceil_div(blocks, max(_HELD_SUMS // held // step, lanes // step, 1)))
     pitch = round_up(strip * step, lanes) + lanes
     gains = (np.abs(axis.weights).sum(axis=1).max() for axis in (rows, columns))
     bound = span(x.dtype) * max(float(np.prod(list(gains))), 1)
@@ -278,17 +313,18 @@ def _interpolating(site: Site[Resize]) -> Launch:
         Planes.of(site),
         sampler,
         centre,
-        _tap_count(site, taps),
+        tap_count,
         site.constant(rows.indices),
-        site.constant(rows.indices % taps),
+        site.constant(rows.indices % held),
         site.constant(rows.weights.astype(f32)),
         bool(exact),
         border,
         Rescaled.of(numbers.rescaling, site, bound),
         site.size(strip),
-        site.scratch(taps * pitch, f32),
+        site.scratch(held * pitch, f32),
         site.size(pitch),
-        site.scratch(taps + lanes, i64),
+        site.scratch(held + lanes, i64),
+        site.scratch(2 * pitch, f32) if taps > RUN or isinstance(tap_count, Value) else None,
     )
     along = min(x.shape[1], taps * out.shape[1]) * out.shape[0] * width * columns.indices.shape[1]
     cycles = out.size * (taps + 3) / 32 + along / 12 + 20 * out.shape[0] * out.shape[1]
