@@ -1,5 +1,7 @@
 """The kernels of pooling, reductions, resize and softmax, against their references."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -80,6 +82,7 @@ CHOICES = [
     ("reduce_blocks", Reduce("max", (3,)), FINER),
     ("reduce_short_rows", Reduce("mean", (2, 3)), FINER),
     ("reduce_rows", Reduce("mean", (1, 2, 3)), FINER),
+    ("reduce_stacks", Reduce("mean", (2,)), FINER),
     ("reduce_columns", Reduce("mean", (1, 2)), FINER),
     ("reduce_short_products", Reduce("prod", (3,)), QUANT),
     ("reduce_in_order", Reduce("prod", (1,)), QUANT),
@@ -88,6 +91,7 @@ CHOICES = [
     ("resize_codes", Resize((20, 31)), QUANT),
     ("resize_requantize", Resize((20, 31)), FINER),
     ("softmax_short_rows", Softmax(), PROBABILITY),
+    ("softmax_stacked", Softmax(2), PROBABILITY),
     ("softmax_columns", Softmax(1), PROBABILITY),
 ]
 
@@ -148,6 +152,20 @@ def test_softmax_of_many_short_rows(target, rng, op, quant):
         case = of_bytes(op, (one_of(rng, [128, 129, 191, 700]), length), quant)
         check(case, target, rng, specialised=False)
     check(of_bytes(op, (333, 21), quant), target, rng, kernel="softmax_transposed")
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "softmax", "log_softmax"])
+def test_few_elements_within_the_axis(target, rng, kind):
+    for i in range(4):
+        case = softmax_case(rng, "log" in kind) if "softmax" in kind else reduce_case(rng, kind)
+        axis = {"axis": 1} if "softmax" in kind else {"axes": (1,)}
+        shape = (
+            one_of(rng, [9, 131]),
+            one_of(rng, [3, 9, 21, 64, 99]),
+            one_of(rng, [2, 3, 5, 8, 19]),
+        )
+        case = case._replace(op=replace(case.op, **axis), x=case.x.with_shape(shape))
+        check(case, target, rng, specialised=i > 0)
 
 
 @both_ways

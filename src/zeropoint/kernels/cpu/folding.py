@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from zeropoint.arith.folds import stored_type
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.quant import DType
 
+from .blocks import power_above, power_below
 from .epilogue import Epilogue
 from .launch import Launch
 
@@ -105,6 +106,43 @@ def across_rows(
         return combine(longer.shuffle(front), longer.shuffle(lane + length for lane in front))
 
     return shortened(0, rows, 1)
+
+
+class Stack(NamedTuple):
+    """A vector of `lanes` that begins with a power of two of `rows`, each of `inner` elements."""
+
+    rows: int
+    inner: int
+    lanes: int
+
+    @classmethod
+    def of(cls, inner: int, lanes: int) -> "Stack | None":
+        """As many rows as fit, if that is several."""
+        return cls(power_below(lanes // inner), inner, lanes) if 0 < 2 * inner <= lanes else None
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.inner
+
+    def fold(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine the rows into the first. Any lanes after it repeat its elements."""
+        size = self.size
+        while size > self.inner:
+            size //= 2
+            front = [lane % size for lane in range(power_above(size))]
+            value = combine(value.shuffle(front), value.shuffle(lane + size for lane in front))
+        return value
+
+    def spread(self, row: Value) -> Value:
+        """The first row in the place of every row."""
+        return row.shuffle(lane % self.inner for lane in range(self.lanes))
+
+    def transposed(self, value: Value) -> Value:
+        """Column by column, so that each column's `rows` elements are neighbours."""
+        return value.shuffle(
+            lane % self.rows * self.inner + lane // self.rows % self.inner
+            for lane in range(power_above(self.size))
+        )
 
 
 def block_lanes(site: Site[Any], dtype: DType) -> int:

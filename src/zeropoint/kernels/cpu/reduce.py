@@ -17,9 +17,9 @@ from zeropoint.lang import ceil_div, f64, i64, round_up
 from zeropoint.ops.reduce import Reduce
 from zeropoint.quant import DType, Spec, code_range
 
-from .blocks import GROUP_BYTES
+from .blocks import GROUP_BYTES, power_above
 from .epilogue import in_epilogue
-from .folding import block_lanes, either, elements, lanes_for, reading_ahead, results
+from .folding import Stack, block_lanes, either, elements, lanes_for, reading_ahead, results
 from .launch import Launch
 from .reduce_kernels import Axes, Blocks, Columns, InOrder, Reduction, Rows, Shares
 from .reduce_short import LONGEST, LONGEST_PRODUCT, RowBlocks, ShortProducts, ShortRows
@@ -31,6 +31,8 @@ _STRIP_BYTES = 16384
 #: A reduction of few results is split into parts of at least this size, for threads to share.
 _PART_BYTES = 1 << 17
 _MOST_PARTS = 16
+#: The most elements in a stack of narrow rows whose totals are better kept in registers.
+_LONGEST_STACKED = 2048
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,16 @@ def reduce_short_rows(site: Site[Reduce]) -> Launch:
     return _short_rows(site)
 
 
+def _rows(site: Site[Reduce], fold: Fold, stack: Stack) -> Launch:
+    layout = Layout.of(site)
+    padded_length = round_up(layout.length, stack.rows)
+    job = _job(site, layout, fold, _total_type(site, layout, fold, padded_length))
+    group = min(max(site.target.vector_bytes // job.dtype.itemsize, 8), 32)
+    group = max(group, power_above(stack.inner))
+    grain = group // stack.inner if layout.length < 1024 else 1
+    return Launch(Rows(job, stack, group), layout.outer, _cycles(site, 4), grain, ordered=True)
+
+
 @candidate(
     Reduce,
     when=lambda site: is_foldable(site) and not Layout.of(site).by_columns,
@@ -156,13 +168,37 @@ def reduce_rows(site: Site[Reduce]) -> Launch:
     layout, fold = Layout.of(site), along_bytes(fold_of(site), site.target)
     lanes = block_lanes(site, fold.dtype(fold.run))
     lanes = max(lanes_for(site.size(layout.length), lanes), fold.density)
-    job = _job(site, layout, fold, _total_type(site, layout, fold, round_up(layout.length, lanes)))
-    group = min(max(site.target.vector_bytes // job.dtype.itemsize, 8), 32)
-    grain = group if layout.length < 1024 else 1
-    launch = Launch(Rows(job, lanes, group), layout.outer, _cycles(site, 4), grain, ordered=True)
+    launch = _rows(site, fold, Stack(lanes, 1, lanes))
     if site.specialised or _short_fold(site) is None:
         return launch
     return either(site, _suits_short_rows(layout), _short_rows(site), launch)
+
+
+def _stack(site: Site[Reduce]) -> Stack | None:
+    """The stack with which `Rows` could serve a kept innermost axis, if the sizes suit it."""
+    layout, fold, shape = Layout.of(site), fold_of(site), site.inputs[0].shape
+    # Of all sizes, only the channels may shape code for any size.
+    is_known = site.specialised or len(shape) - 2 in site.op.reduced(len(shape))
+    if not (is_known and layout.by_columns and layout.kept):
+        return None
+    return Stack.of(layout.inner, block_lanes(site, fold.dtype(fold.run)))
+
+
+def _suits_stacks(layout: Layout) -> bool:
+    return layout.outer >= 8 and layout.length * layout.inner <= _LONGEST_STACKED
+
+
+def _has_stacks(site: Site[Reduce]) -> bool:
+    suits = site.specialised and is_foldable(site) and _suits_stacks(Layout.of(site))
+    return suits and _stack(site) is not None
+
+
+@candidate(Reduce, when=_has_stacks, fuses=in_epilogue)
+def reduce_stacks(site: Site[Reduce]) -> Launch:
+    """Whole totals, rounded and saturated once; many short stacks of narrow rows share a tree."""
+    stack = _stack(site)
+    assert stack is not None
+    return _rows(site, fold_of(site), stack)
 
 
 def _stacked(layout: Layout, lanes: int) -> int:
@@ -177,7 +213,7 @@ def _stacked(layout: Layout, lanes: int) -> int:
 
 
 @candidate(Reduce, when=is_foldable, fuses=in_epilogue)
-def reduce_columns(site: Site[Reduce]) -> Launch | Sequence[Launch]:
+def reduce_columns(site: Site[Reduce]) -> Sequence[Launch]:
     """Whole totals, rounded and saturated once; vectors of them run down the input."""
     layout, fold, x = Layout.of(site), fold_of(site), site.inputs[0].spec
     lanes = block_lanes(site, fold.dtype(fold.run))
@@ -206,12 +242,17 @@ def reduce_columns(site: Site[Reduce]) -> Launch | Sequence[Launch]:
         buffer,
         ahead,
     )
-    first = Launch(kernel, layout.outer * parts, _cycles(site), columns=strips, ordered=parts == 1)
-    if parts == 1:
-        return first
-    joining = Shares(shares.totals, *map(site.size, (1, 0, parts)))
-    second = replace(kernel, stacked=site.size(1), shares=joining)
-    return [first, Launch(second, layout.outer, totals.spec.nbytes / 32, columns=strips)]
+    launches = [
+        Launch(kernel, layout.outer * parts, _cycles(site), columns=strips, ordered=parts == 1)
+    ]
+    if parts > 1:
+        joining = Shares(shares.totals, *map(site.size, (1, 0, parts)))
+        second = replace(kernel, stacked=site.size(1), shares=joining)
+        launches.append(Launch(second, layout.outer, totals.spec.nbytes / 32, columns=strips))
+    if site.specialised or (stack := _stack(site)) is None:
+        return launches
+    stacks, suits = _rows(site, fold, stack), parts == 1 and _suits_stacks(layout)
+    return [either(site, suits, stacks, launch) for launch in launches]
 
 
 def _multiplies_rows_of_bytes(site: Site[Reduce]) -> bool:
@@ -284,6 +325,7 @@ CANDIDATES = (
     reduce_blocks,
     reduce_short_rows,
     reduce_rows,
+    reduce_stacks,
     reduce_columns,
     reduce_short_products,
     reduce_in_order,

@@ -11,7 +11,7 @@ from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, f6
 from zeropoint.quant import DType
 
 from .epilogue import Epilogue, Piece
-from .folding import across_rows, clear, fetched, lanes_for, to_register
+from .folding import Stack, across_rows, clear, fetched, lanes_for, to_register
 
 
 @dataclass(frozen=True)
@@ -180,45 +180,52 @@ def _line(
 
 @dataclass(frozen=True)
 class Rows(CpuKernel):
-    """The innermost axis is reduced. Each result gets a vector, and `group` of those a tree."""
+    """Each row is summed as a stack of vectors, and the lanes of `group` results meet in a tree.
+
+    A row is the innermost reduced axis, with the few kept elements, if any, that lie within it.
+    """
 
     job: Reduction
-    lanes: int
+    stack: Stack
     group: int
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
-        job = self.job
-        width = min(self.lanes // job.fold.density, k.lanes(job.dtype))
-        buffer = k.local(self.group * width, job.dtype)
-        with k.loop(*rows, self.group) as first:
-            live = k.min(rows.stop - first, self.group)
+        job, stack, inner = self.job, self.stack, self.stack.inner
+        width = (
+            min(stack.rows // job.fold.density, k.lanes(job.dtype)) if inner == 1 else stack.rows
+        )
+        buffer, combine = k.local(self.group * width + stack.lanes, job.dtype), job.combine(k)
+        with k.loop(*rows, self.group // inner) as first:
+            live = k.min(rows.stop - first, self.group // inner)
             with k.loop(live) as i:
                 total = self._row(k, job.x + job.kept.offset(first + i))
-                buffer.store(i * width, to_register(k, total, job.combine(k)))
-            job.store(k, across_rows(k, buffer, self.group, width, job.combine(k)), first, live)
+                total = to_register(k, total, combine) if inner == 1 else stack.transposed(total)
+                buffer.store(i * (inner * width), total)
+            totals = across_rows(k, buffer, self.group, width, combine)
+            job.store(k, totals, first * inner, live * inner)
 
     def _row(self, k: CpuBuilder, source: Pointer) -> Value:
-        job, fold, lanes = self.job, self.job.fold, self.lanes
+        job, fold, (height, inner, lanes) = self.job, self.job.fold, self.stack
+        size, places = self.stack.size, k.constant([i // inner for i in range(lanes)], job.dtype)
 
-        def last_terms(run: Pointer, offset: Size, position: Size) -> Value:
-            x = run.load(offset, lanes, job.length - offset, fill=fold.filler)
-            return fold.delay(k, fold.term(k, x, job.dtype, k.iota(lanes)), position + offset)
+        def last_terms(run: Pointer, done: Size, position: Size) -> Value:
+            x = run.load(done * inner, lanes, (job.length - done) * inner, fill=fold.filler)
+            return fold.delay(k, fold.term(k, x, job.dtype, places), position + done)
 
-        if not job.runs.sizes and isinstance(job.length, int) and job.length <= lanes:
+        if not job.runs.sizes and isinstance(job.length, int) and job.length <= height:
             return last_terms(source, 0, 0)
         total = k.var(k.value(fold.neutral(job.dtype), job.dtype, lanes // fold.density))
-        vectors, rest = job.length // lanes, job.length % lanes
+        vectors, rest = job.length // height, job.length % height
         with k.loop(job.runs.count) as index:
             run, position = source + job.runs.offset(index), index * job.length
             with k.loop(0, vectors, fold.run) as first:
-                load = functools.partial(_line, k, run + first * lanes, lanes, lanes, lanes, None)
+                load = functools.partial(_line, k, run + first * size, size, lanes, size, None)
                 part = job.total(k, load, k.min(vectors - first, fold.run), lanes)
-                start = k.iota(lanes, job.dtype) + (position + first * lanes).cast(job.dtype)
-                total.set(
-                    fold.combine(k, total.get(), fold.widen(k, part, job.dtype, start, lanes))
-                )
+                start = places + (position + first * height).cast(job.dtype)
+                part = fold.widen(k, part, job.dtype, start, height)
+                total.set(fold.combine(k, total.get(), part))
             with k.when(rest > 0):
-                total.set(fold.combine(k, total.get(), last_terms(run, vectors * lanes, position)))
+                total.set(fold.combine(k, total.get(), last_terms(run, vectors * height, position)))
         return total.get()
 
 

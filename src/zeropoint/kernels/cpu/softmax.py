@@ -26,7 +26,7 @@ from zeropoint.ops.softmax import Softmax
 
 from .blocks import GROUP_BYTES
 from .epilogue import Epilogue, Piece, in_epilogue
-from .folding import across_rows, either, lanes_for, to_register
+from .folding import Stack, across_rows, either, lanes_for, to_register
 from .launch import Launch
 from .reduce_short import RowBlocks
 
@@ -36,6 +36,8 @@ _KEPT_TERMS = 32768
 _GROUP_TERMS = 4096
 #: Longer rows fill their vectors well enough as they lie.
 _LONGEST_TRANSPOSED = 56
+#: With other axes within, rows are worth transposing while a block stays in the first-level cache.
+_WIDEST_TRANSPOSED = 256
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class Job:
     def down(
         self, k: CpuBuilder, source: Pointer, pitch: Size, lanes: int, live: Size | None
     ) -> Iterator[tuple[Value, Value]]:
-        """A softmax in each lane. The loop's body gets each position with its results."""
+        """A softmax in each lane. The loop's body gets each position's offset and its results."""
         top = k.var(self.comparable(k.value(self.lowest(), source.dtype, lanes)))
         with k.loop(self.length) as i:
             top.set(k.max(self.comparable(source.load(i * pitch, lanes, live)), top.get()))
@@ -79,10 +81,15 @@ class Job:
             total.set(total.get() + self.weigh(k, x, top.get(), i * lanes))
         factors = self.rule.factors(k, total.get())
         with k.loop(self.length) as i:
-            yield (
-                i,
-                self.finish(k, source.load(i * pitch, lanes, live), top.get(), i * lanes, factors),
-            )
+            x = source.load(i * pitch, lanes, live)
+            yield i * pitch, self.finish(k, x, top.get(), i * lanes, factors)
+
+
+def _only(k: CpuBuilder, summands: Value, live: Size | None, full: int) -> Value:
+    """Zero in the lanes from `live` on, unless that is known to be the `full` number."""
+    if isinstance(live, int) and live == full:
+        return summands
+    return k.select(k.lane_mask(summands.lanes, None, live), summands, 0)
 
 
 @dataclass(frozen=True)
@@ -146,9 +153,7 @@ class AlongRows(CpuKernel):
             summands = job.weigh(
                 k, job.x.load(row * job.length + offset, lanes, live), top, slot + offset
             )
-            if isinstance(live, Value) or live != lanes:
-                summands = k.select(k.lane_mask(lanes, None, live), summands, 0)
-            total.set(total.get() + to_register(k, summands, operator.add))
+            total.set(total.get() + to_register(k, _only(k, summands, live, lanes), operator.add))
         return total.get()
 
 
@@ -166,15 +171,52 @@ class DownColumns(CpuKernel):
             first = outer * job.length * self.inner + column * lanes
             full = isinstance(self.inner, int) and self.inner % lanes == 0
             live = None if full else self.inner - column * lanes
-            for i, results in job.down(k, job.x + first, self.inner, lanes, live):
-                job.y.store(k, results, Piece(first + i * self.inner, lanes, live))
+            for offset, results in job.down(k, job.x + first, self.inner, lanes, live):
+                job.y.store(k, results, Piece(first + offset, lanes, live))
+
+
+@dataclass(frozen=True)
+class StackedColumns(CpuKernel):
+    """So few elements lie within the axis that a vector holds several positions along it."""
+
+    job: Job
+    stack: Stack
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        job, stack, lanes = self.job, self.stack, self.stack.lanes
+        size = job.length * stack.inner
+
+        def lines(row: Value) -> Iterator[tuple[Value, Piece, Size]]:
+            """Each vector, its place, and the slot of its terms."""
+            for offset, live in k.strides(0, size, stack.size):
+                piece = Piece(row * size + offset, lanes, live)
+                yield job.x.load(*piece, fill=job.lowest()), piece, offset // stack.size * lanes
+
+        with k.loop(*rows) as row:
+            largest = k.var(job.comparable(k.value(job.lowest(), job.x.dtype, lanes)))
+            for x, _, _ in lines(row):
+                largest.set(k.max(job.comparable(x), largest.get()))
+            top = stack.spread(stack.fold(largest.get(), k.max))
+            total = k.var(k.value(0, job.rule.total, lanes))
+            for x, piece, slot in lines(row):
+                total.set(
+                    total.get() + _only(k, job.weigh(k, x, top, slot), piece.live, stack.size)
+                )
+            factors = job.rule.factors(k, stack.fold(total.get(), operator.add))
+            factors = [stack.spread(factor) for factor in factors]
+            for x, piece, slot in lines(row):
+                job.y.store(k, job.finish(k, x, top, slot, factors), piece)
 
 
 @dataclass(frozen=True)
 class TransposedRows(CpuKernel):
-    """Rows of bytes, a register's worth at a time, which are turned into columns and back."""
+    """Rows of bytes, a register's worth at a time, which are turned into columns and back.
+
+    A row is the axis with the `inner` elements that lie within it.
+    """
 
     job: Job
+    inner: Size
     blocks: RowBlocks
     #: A block as columns, and its results as rows again.
     columns: Pointer
@@ -182,23 +224,25 @@ class TransposedRows(CpuKernel):
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
         job, lanes, side = self.job, k.lanes(u8), GROUP_BYTES
-        done = self.columns.view(self.results.dtype)
+        done, size = self.columns.view(self.results.dtype), self.blocks.length
         with self.blocks.loop(k, rows) as (block, first, left):
-            with k.loop(0, job.length, side) as offset:
+            with k.loop(0, size, side) as offset:
                 square = [self.blocks.load(k, block, i, offset) for i in range(side)]
                 for i, column in enumerate(k.interleave(square)):
                     self.columns.store((offset + i) * lanes, column)
-            for index, results in job.down(k, self.columns, lanes, lanes, None):
-                done.store(index * lanes, results)
+            pitch = self.inner * lanes
+            with k.loop(0, pitch, lanes) as top:
+                for place, results in job.down(k, self.columns + top, pitch, lanes, None):
+                    done.store(top + place, results)
             # The last square overruns each row, so it goes first, and so do the earlier rows.
-            with k.loop(0, job.length, side) as skipped:
-                start = ((job.length - 1) & -side) - skipped
+            with k.loop(0, size, side) as skipped:
+                start = ((size - 1) & -side) - skipped
                 square = k.interleave([done.load((start + i) * lanes, lanes) for i in range(side)])
                 for row in range(lanes):
                     part = square[row % side].split(side)[row // side]
-                    self.results.store(start + row * job.length, part)
-            for position, live in k.strides(0, k.min(left, lanes) * job.length, lanes):
-                piece = Piece(first * job.length + position, lanes, live)
+                    self.results.store(start + row * size, part)
+            for position, live in k.strides(0, k.min(left, lanes) * size, lanes):
+                piece = Piece(first * size + position, lanes, live)
                 job.y.store(k, self.results.load(position, lanes), piece)
 
 
@@ -246,6 +290,13 @@ def _job(site: Site[Softmax], kept_terms: int) -> Job:
     return Job(site.read(x), Epilogue.of(site), rule, site.size(_sizes(site)[1]), kept)
 
 
+def _lanes(site: Site[Softmax], count: int) -> int:
+    """For so many side by side: at most a register of the input, and at least one of terms."""
+    register: int = site.target.vector_bytes
+    most = register // site.inputs[0].dtype.itemsize
+    return max(lanes_for(site.size(count), most), register // 4)
+
+
 def _cycles(site: Site[Softmax]) -> float:
     return site.output.spec.size * (0.6 + 4 / _sizes(site)[1])
 
@@ -258,33 +309,41 @@ def _cycles(site: Site[Softmax]) -> float:
 def softmax_short_rows(site: Site[Softmax]) -> Launch:
     """A few classes: shuffles give each class a vector of its own."""
     outer, length, _ = _sizes(site)
-    register = site.target.vector_bytes
-    most = register // site.inputs[0].dtype.itemsize
-    lanes = max(lanes_for(site.size(outer), most), register // 4)
+    lanes = _lanes(site, outer)
     return Launch(
         ShortRows(_job(site, 0), length, lanes), outer, _cycles(site), lanes, ordered=True
     )
 
 
 def _is_bytewise(site: Site[Softmax]) -> bool:
-    return _is_innermost(site) and site.inputs[0].dtype.itemsize == site.output.dtype.itemsize == 1
+    return site.inputs[0].dtype.itemsize == site.output.dtype.itemsize == 1
 
 
 def _suits_transposing(site: Site[Softmax]) -> bool:
-    outer, length, _ = _sizes(site)
-    return length <= _LONGEST_TRANSPOSED and outer >= 2 * site.target.vector_bytes
+    (outer, length, inner), lanes = _sizes(site), site.target.vector_bytes
+    longest = _LONGEST_TRANSPOSED if inner == 1 else _WIDEST_TRANSPOSED
+    return length * inner <= longest and inner <= lanes // 2 and outer >= 2 * lanes
 
 
 def _transposing(site: Site[Softmax]) -> Launch:
-    (outer, length, _), lanes = _sizes(site), site.target.vector_bytes
-    size = round_up(min(length, _LONGEST_TRANSPOSED), GROUP_BYTES) * lanes
+    (outer, length, inner), lanes = _sizes(site), site.target.vector_bytes
+    width = min(length * inner, _WIDEST_TRANSPOSED)
+    size = round_up(width, GROUP_BYTES) * lanes
     kernel = TransposedRows(
-        _job(site, size),
-        RowBlocks.of(site, length, GROUP_BYTES),
+        _job(site, min(length, width) * lanes),
+        1 if _is_innermost(site) else site.size(inner),
+        RowBlocks.of(site, width, GROUP_BYTES),
         site.scratch(size, site.inputs[0].dtype),
         site.scratch(size + lanes, site.output.dtype),
     )
     return Launch(kernel, outer, _cycles(site), lanes, ordered=True)
+
+
+def _or_transposing(site: Site[Softmax], launch: Launch) -> Launch:
+    """Code for any size must also hold the kernel for many short rows."""
+    if site.specialised or not _is_bytewise(site):
+        return launch
+    return either(site, _suits_transposing(site), _transposing(site), launch)
 
 
 @candidate(
@@ -305,22 +364,42 @@ def softmax_rows(site: Site[Softmax]) -> Launch:
     pitch = round_up(length, lanes)
     group = min(max(_GROUP_TERMS // pitch, 1), lanes)
     kernel = AlongRows(_job(site, group * pitch + 4 * lanes), site.size(group), site.size(pitch))
-    launch = Launch(kernel, outer, _cycles(site), ordered=True)
-    if site.specialised or not _is_bytewise(site):
-        return launch
-    return either(site, _suits_transposing(site), _transposing(site), launch)
+    return _or_transposing(site, Launch(kernel, outer, _cycles(site), ordered=True))
+
+
+def _stack(site: Site[Softmax]) -> Stack | None:
+    rank, (_, length, inner) = len(site.output.shape), _sizes(site)
+    # Of all sizes, only the channels may shape code for any size.
+    if not site.specialised and site.op.axis % rank != rank - 2:
+        return None
+    return Stack.of(inner, _lanes(site, length * inner))
+
+
+@candidate(Softmax, when=lambda site: _stack(site) is not None, fuses=in_epilogue)
+def softmax_stacked(site: Site[Softmax]) -> Launch:
+    """Few elements lie within the axis, so each vector holds several positions along it."""
+    (outer, length, _), stack = _sizes(site), _stack(site)
+    assert stack is not None
+    job = _job(site, ceil_div(length, stack.rows) * stack.lanes if site.specialised else 0)
+    launch = Launch(StackedColumns(job, stack), outer, _cycles(site), ordered=True)
+    return _or_transposing(site, launch)
 
 
 @candidate(Softmax, fuses=in_epilogue)
 def softmax_columns(site: Site[Softmax]) -> Launch:
     """The axis is not the last, so each lane holds a softmax of its own."""
     outer, length, inner = _sizes(site)
-    lanes = lanes_for(site.size(inner), site.target.vector_bytes // site.inputs[0].dtype.itemsize)
-    lanes = max(lanes, site.target.vector_bytes // 4)
+    lanes = _lanes(site, inner)
     # Code for any size cannot count on the terms of so many lanes fitting.
     job = _job(site, length * lanes if site.specialised else 0)
     kernel = DownColumns(job, site.size(inner), lanes)
     return Launch(kernel, outer, _cycles(site), columns=ceil_div(inner, lanes), ordered=True)
 
 
-CANDIDATES = (softmax_short_rows, softmax_transposed, softmax_rows, softmax_columns)
+CANDIDATES = (
+    softmax_short_rows,
+    softmax_transposed,
+    softmax_rows,
+    softmax_stacked,
+    softmax_columns,
+)
