@@ -181,6 +181,8 @@ def test_resize(gpu, rng, dtype, specialised):
     case(graph, rng, Resize((9, 12), border=0.3), (3, 4, 5, 1), dtype, 0.04)
     case(graph, rng, Resize((3, 4), "area"), (1, 10, 9, 2), dtype)
     case(graph, rng, Resize((5, 3), coordinates="asymmetric"), (1, 12, 7, 4), dtype)
+    case(graph, rng, Resize((3, 2), "area"), (1, 200, 131, 3), np.uint16, result=np.float32)
+    case(graph, rng, Resize((2, 2), antialias=True), (1, 83, 70, 4), dtype, result=np.float32)
     kernels = check(graph, gpu, rng, specialised=specialised)
     assert kernels[:4] == ["resize_codes", "resize_nearest", "resize_codes", "resize_rescaling"]
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from zeropoint.arith.exact import mix_corners
 from zeropoint.arith.folds import Finish, Rescaled, recoding
+from zeropoint.arith.long_sum import long_sum
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.folding import elements
@@ -182,11 +183,9 @@ class Table:
         return self.indices.load(output * 2, 2).split(1), self.weights.load(output * 2, 2).split(1)
 
     def mix(self, k: GpuBuilder, output: Value, lanes: int, at: Callable[[Value], Value]) -> Value:
-        """Σ weight · at(index), tap by tap. A start of -0 keeps even a zero's sign."""
-        total = k.var(k.value(-0.0, f32, lanes))
-        with k.loop(output * self.taps, (output + 1) * self.taps) as tap:
-            total.set(total.get() + at(self.indices.load(tap)) * self.weights.load(tap))
-        return total.get()
+        """Σ weight · at(index), over the output's taps."""
+        indices, weights = (table + output * self.taps for table in (self.indices, self.weights))
+        return long_sum(k, self.taps, lanes, lambda tap: at(indices.load(tap)) * weights.load(tap))
 
 
 @dataclass(frozen=True)
