@@ -7,6 +7,7 @@ Plans are not specialised, so a new scale or size reuses the machine code of an 
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, repeat
 from typing import Any, TypeVar, cast
@@ -28,6 +29,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 #: The oldest plans go when there are more than this many, or they hold more than these bytes.
 MAX_PLANS, MAX_BYTES = 2048, 256 << 20
+#: A plan below this many bytes does not count, so that a large one cannot push it out.
+_LIGHT = 16 << 10
 #: Their two zeros are equal but give different results, so a key holds a zero as text.
 _FLOATS = frozenset((float, np.float16, np.float32, np.float64))
 
@@ -38,16 +41,16 @@ class _Store:
     def __init__(self) -> None:
         #: A plan; or, where one depends on the values of some operands, their positions.
         self.entries: dict[Hashable, Any] = {}
-        self._heavy: dict[Hashable, int] = {}
+        self._heavy: dict[Hashable, float] = {}
 
-    def put(self, key: Hashable, entry: Any, size: int = 0) -> None:
+    def put(self, key: Hashable, entry: Any, size: float = 0) -> None:
         self.entries[key] = entry
-        if size:
+        if size >= _LIGHT:
             self._heavy[key] = size
+            while len(self._heavy) > 1 and sum(self._heavy.copy().values()) > MAX_BYTES:
+                self._drop(list(self._heavy)[:1])
         if len(self.entries) > MAX_PLANS:
             self._drop(list(self.entries)[: MAX_PLANS // 4])
-        while size and len(self._heavy) > 1 and sum(self._heavy.copy().values()) > MAX_BYTES:
-            self._drop(list(self._heavy)[:1])
 
     def _drop(self, keys: list[Hashable]) -> None:
         for key in keys:
@@ -85,10 +88,20 @@ class _Guarded:
         return self.plan.attempt([x for i, x in enumerate(arrays) if i not in self.contents], out)
 
 
-def _held(plan: Plan, contents: dict[int, _Contents]) -> int:
-    """The bytes that a plan keeps: tensors between its steps, and operands as given and packed."""
-    between = sum(step.spec.nbytes for step in plan.executable.steps[:-1])
-    return between + 3 * sum(len(operand.data) for operand in contents.values())
+def _bytes_in(key: Any) -> int:
+    """About what a key keeps alive: it may hold weights, indices or the results for a table."""
+    if isinstance(key, tuple):
+        return sum(map(_bytes_in, key))
+    return len(key) if isinstance(key, bytes) else len(key.data) if type(key) is _Contents else 8
+
+
+def _held(plan: Plan, key: Hashable) -> float:
+    """The bytes that a plan and its key keep."""
+    own, given = sum(plan.executable.memory().values()), _bytes_in(key)
+    if own == math.inf:
+        # A GPU does not tell. It has the tensors between the steps, and the operands packed.
+        own = sum(step.spec.nbytes for step in plan.executable.steps[:-1]) + 2 * given
+    return own + given
 
 
 def _tupled(items: list[Any]) -> tuple[Any, ...]:
@@ -189,7 +202,8 @@ class _Operator:
         if plan is None:
             plan, contents = self._plan(args, options, found, device, key)
         if quick is not None and seen == len(found) and (device == "cpu" or not contents):
-            _store.put(quick, _Guarded(plan, contents) if contents else plan, _held(plan, contents))
+            held = _held(plan, (quick, *contents.values()))
+            _store.put(quick, _Guarded(plan, contents) if contents else plan, held)
         return plan.run([stored(x) for i, x in enumerate(found) if i not in contents], out)
 
     def _trace(self, args: Any, options: Any, stand_ins: Iterator[Traced]) -> Any:
@@ -211,7 +225,8 @@ class _Operator:
         contents = {i: _Contents(found[i]) for i, t in enumerate(trace.arrays) if t in trace.frozen}
         if contents:
             _store.put(key, list(contents))
-        _store.put((*key, *contents.values()), plan, _held(plan, contents))
+        key += tuple(contents.values())
+        _store.put(key, plan, _held(plan, key))
         return plan, contents
 
 

@@ -321,6 +321,24 @@ def test_direct_calls_keep_a_bounded_number_of_plans(monkeypatch):
     assert len(direct._store.entries) <= 16
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, i: zp.tanh(zp.QArray(x.codes, Q(1 + i))),
+        lambda x, i: zp.apply(x, lambda values: values + i),
+        lambda x, i: zp.QArray(x.codes, Q([1, 2], axis=0))[:, np.full(20_000, i)],
+    ],
+    ids=["table", "apply", "indices"],
+)
+def test_direct_calls_keep_a_bounded_amount_of_memory(monkeypatch, rng, call):
+    monkeypatch.setattr(direct, "MAX_BYTES", 1 << 20)
+    x = random_codes(rng, (2, 30), np.int16)
+    direct._store.entries.clear()
+    for i in range(30):
+        call(x, i)
+    assert len(direct._store.entries) < 10
+
+
 def peak_bytes(call):
     tracemalloc.start()
     try:
