@@ -153,6 +153,15 @@ def test_every_source_file_is_part_of_the_key(tmp_path):
     assert without_bearing == {"api", "cli", "compat", "loaders", "tools"}
 
 
+def test_a_free_threaded_python_shares_nothing_with_its_twin(monkeypatch, tmp_path):
+    (tmp_path / "a.py").touch()
+    keys = set()
+    for suffix in (".cpython-314-x86_64-linux-gnu.so", ".cpython-314t-x86_64-linux-gnu.so"):
+        monkeypatch.setattr("importlib.machinery.EXTENSION_SUFFIXES", [suffix])
+        keys.update(cache._generator_digests(tmp_path))
+    assert len(keys) == 4
+
+
 def test_without_source_files_nothing_is_shared(tmp_path):
     assert cache._generator_digests(tmp_path) != cache._generator_digests(tmp_path)
 

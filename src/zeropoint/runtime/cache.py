@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.machinery
 import os
 import pickle
 import re
@@ -43,7 +44,9 @@ class MissingEntryError(Exception):
 def _generator_digests(root: Path) -> tuple[bytes, bytes]:
     """Digests of all that shapes a kernel, and of all that shapes a compiled model."""
     tools = llvmlite.__version__, binding.llvm_version_info, binding.get_process_triple()
-    kernels = hashlib.sha256(repr((tools, sys.implementation.cache_tag)).encode())
+    # The native entry reads Python's objects, which a free-threaded build lays out otherwise.
+    python = importlib.machinery.EXTENSION_SUFFIXES, object.__basicsize__
+    kernels = hashlib.sha256(repr((tools, python)).encode())
     # NumPy computes a model's tables and folds its constants.
     callers = hashlib.sha256(np.__version__.encode())
     sources = sorted(root.rglob("*.py"))
@@ -127,7 +130,7 @@ def read(name: Name, allocate: Callable[[int], B]) -> B | None:
             if foreign or not stat.S_ISREG(status.st_mode) or not 0 <= size < limit:
                 return None
             checksum, content = file.read(len(name)), allocate(size)
-            file.readinto(cast(bytearray, content))
+            file.readinto(cast(Any, content))
     except OSError:
         return None
     if checksum != _checksum(name, content):
