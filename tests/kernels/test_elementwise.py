@@ -3,7 +3,9 @@ import pytest
 
 from tests.support import build, check_kernels, new_input, random_array, random_quant
 from zeropoint.arith.pair_sum import find_fit
+from zeropoint.arith.slopes import find_slopes
 from zeropoint.ir import Graph, constant, evaluate
+from zeropoint.kernels.site import Site
 from zeropoint.ops.elementwise import Binary, Cast, Unary, every_code
 from zeropoint.ops.functions import BINARY, ON_INTEGERS, TRANSCENDENTAL, UNARY
 from zeropoint.quant import Quantization, Spec
@@ -77,6 +79,34 @@ def test_sums_at_round_scales_on_every_pair_of_bytes(target, rng, function):
         inputs = [((65536,), np.int8, random_quant(rng, np.int8, scale)) for scale in scales]
         graph = one_node(Binary(function), inputs, np.int8, Quantization(0.2, 1))
         check_kernels(graph, target, rng, arrays=every_pair(np.int8, np.int8))
+
+
+def by_channel(rng, function, scale, is_constant):
+    """A graph that meets every code with every slope, and its inputs."""
+    a, b, dtype = (np.dtype(BYTES[i]) for i in rng.integers(2, size=3))
+    graph, quant = Graph(), random_quant(rng, b, scale)
+    x = new_input(graph, (256, 256), a, random_quant(rng, a, scale and 2.0**-4))
+    slopes = constant(every_code(b), quant) if is_constant else new_input(graph, (256,), b, quant)
+    operands = (slopes, x) if function == "multiply" and rng.integers(2) else (x, slopes)
+    gain = 1 if scale else quant.scale * rng.uniform(40, 200)
+    out = random_quant(rng, dtype, x.spec.scale * gain)
+    graph.outputs = [graph.add(Binary(function), *operands, dtype=dtype, quant=out)]
+    return graph, [every_pair(a, b)[0].reshape(256, 256), every_code(b)][: len(graph.inputs)]
+
+
+@pytest.mark.parametrize("function", ["multiply", "prelu"])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_products_by_channel_on_every_pair_of_bytes(target, rng, function, is_constant):
+    for scale in (None, None, None, 2.0**-8, 1e-30, 1e30):
+        graph, arrays = by_channel(rng, function, scale, is_constant)
+        check_kernels(graph, target, rng, arrays=arrays)
+
+
+@pytest.mark.parametrize("function", ["multiply", "prelu"])
+def test_most_products_by_channel_become_slopes(target, rng, function):
+    nodes = [by_channel(rng, function, None, True)[0].nodes[0] for _ in range(40)]
+    found = [find_slopes(n, len(n.inputs[0].shape) - 1, Site(n, target, True)) for n in nodes]
+    assert sum(slopes is not None for slopes in found) >= 32
 
 
 def test_most_sums_become_a_dot_product(rng):

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from zeropoint.arith.elementwise import Stage, has_stage, make_stage
+from zeropoint.arith.slopes import find_slopes
 from zeropoint.ir import Tensor
 from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.ops.elementwise import Clamp, Elementwise, Lookup
 from zeropoint.ops.movement import Reshape
-from zeropoint.quant import Shape
+from zeropoint.quant import Array, Shape
 
 from .epilogue import Aligned, Epilogue, Piece, in_epilogue
 from .folding import CACHE_LINE
@@ -25,6 +26,8 @@ from .launch import Launch
 _WORTH_ALIGNING = 2048
 #: The bytes to which a broadcast operand is expanded at a time; they stay in the first cache.
 _TILE_BYTES = 4096
+#: A gate that serves so many rows repays looking up its slopes.
+_WORTH_PREPARING = 16
 
 
 def _sweep(
@@ -113,6 +116,8 @@ class Operand:
     across: bool
     #: Where it is expanded to a whole tile, if it varies in just one direction.
     expanded: Pointer | None
+    #: What each byte of a row turns into as it is expanded, if anything.
+    table: Pointer | None
 
     def expand(self, k: CpuBuilder, start: Value, height: Value, width: Value) -> None:
         """Both ways store whole vectors, and let later stores overwrite the excess."""
@@ -121,7 +126,8 @@ class Operand:
         lanes = k.lanes(tile.dtype)
         if self.across:
             for column, count in k.strides(0, width, lanes):
-                tile.store(column, source.load(column, lanes, count))
+                part = source.load(column, lanes, count)
+                tile.store(column, part if self.table is None else k.lookup(self.table, part))
             filled = k.var(width)
             with k.loop_while(lambda: filled.get() < height * width):
                 with k.loop(0, k.min(filled.get(), height * width - filled.get()), lanes) as i:
@@ -219,21 +225,39 @@ def _merged_axes(shape: Shape, inputs: Sequence[Tensor]) -> list[tuple[int, tupl
     return [(1, (True,) * len(inputs))] * (2 - len(merged)) + merged
 
 
+def _prepared(site: Site[Elementwise]) -> tuple[Stage, list[tuple[Tensor, Array | None]]]:
+    """The node's stage, and each of its inputs as a tensor with any table to look it up in."""
+    *_, (height, down), (_, across) = _merged_axes(site.output.shape, site.inputs)
+    for index, tensor in enumerate(site.inputs):
+        is_gate = across[index] and not down[index] and height >= _WORTH_PREPARING
+        if is_gate and (slopes := find_slopes(site.node, index, site)):
+            return slopes.stage, [(slopes.x, None), *((tensor, table) for table in slopes.tables)]
+    return make_stage(site.node, site), [(tensor, None) for tensor in site.inputs]
+
+
 @candidate(Elementwise, when=lambda site: has_stage(site.node), fuses=in_epilogue)
 def elementwise_broadcast(site: Site[Elementwise]) -> Launch:
     """Broadcast operands are expanded a tile at a time, so that every vector is full."""
-    *outer, (height, down), (width, across) = _merged_axes(site.output.shape, site.inputs)
-    stage, y = make_stage(site.node, site), Epilogue.of(site)
+    (stage, inputs), y = _prepared(site), Epilogue.of(site)
+    tensors = [tensor for tensor, _ in inputs]
+    *outer, (height, down), (width, across) = _merged_axes(site.output.shape, tensors)
     lanes, cycles = _pace(site, [stage, *(later for later, _ in y.stages)])
 
-    room = max(_TILE_BYTES // max(tensor.dtype.itemsize for tensor in site.inputs), 2048)
+    types = [(tensor if table is None else table).dtype for tensor, table in inputs]
+    room = max(_TILE_BYTES // max(dtype.itemsize for dtype in types), 2048)
     tile_width = min(width, room)
     # If possible, take just so many rows that the tile is a whole number of vectors.
     fitting, multiple = room // tile_width, lanes // math.gcd(lanes, width)
     tile_height = min(height, fitting // multiple * multiple or fitting)
     operands = tuple(
-        Operand(site.read(t), d, a, site.scratch(room + lanes + 64, t.dtype) if d != a else None)
-        for t, d, a in zip(site.inputs, down, across, strict=True)
+        Operand(
+            site.read(tensor),
+            d,
+            a,
+            site.scratch(room + lanes + 64, dtype) if d != a else None,
+            None if table is None else site.constant(table),
+        )
+        for (tensor, table), dtype, d, a in zip(inputs, types, down, across, strict=True)
     )
 
     stack, strides = [], np.where(down, height, 1) * np.where(across, width, 1)

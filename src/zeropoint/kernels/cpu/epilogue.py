@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zeropoint.arith.elementwise import Stage, has_stage, make_stage
-from zeropoint.ir import Node, Tensor
+from zeropoint.arith.slopes import find_slopes
+from zeropoint.ir import Node, Tensor, constant
 from zeropoint.kernels.site import Site
-from zeropoint.lang import Builder, Pointer, Size, Value, ceil_div, i32
+from zeropoint.lang import Builder, Pointer, Size, Value, ceil_div, i32, u8
 from zeropoint.ops.movement import Reshape
 
 #: No kernel hands the epilogue more consecutive elements at once.
@@ -106,6 +107,18 @@ def _source(site: Site[Any], tensor: Tensor, result: Tensor) -> Source:
     return (Aligned if kind is Aligned else Single)(site.read(tensor))
 
 
+def _staged(site: Site[Any], node: Node) -> tuple[Stage, Sequence[Tensor]]:
+    """The node's stage and its inputs. A constant for each channel may be prepared as slopes."""
+    for index, tensor in enumerate(node.inputs):
+        periodic = _source_kind(site, tensor, node.output) is Periodic
+        if periodic and (slopes := find_slopes(node, index, site)):
+            return slopes.stage, (
+                slopes.x,
+                *map(constant, slopes.tables[:, tensor.values.view(u8)]),
+            )
+    return make_stage(node, site), node.inputs
+
+
 def in_epilogue(site: Site[Any], node: Node) -> bool:
     """Whether an `Epilogue` can apply the node to the site's result. A candidate's `fuses`."""
     return isinstance(node.op, Reshape) or (
@@ -127,10 +140,11 @@ class Epilogue:
         values, stages = {site.output: 0}, []
         for node in site.fused if nodes is None else nodes:
             if not isinstance(node.op, Reshape):
+                stage, tensors = _staged(site, node)
                 inputs = tuple(
-                    values[t] if t in values else _source(site, t, node.output) for t in node.inputs
+                    values[t] if t in values else _source(site, t, node.output) for t in tensors
                 )
-                stages.append((make_stage(node, site), inputs))
+                stages.append((stage, inputs))
             values[node.output] = len(stages)
         return cls(site.write(site.result), tuple(stages))
 
