@@ -81,6 +81,16 @@ def test_sums_at_round_scales_on_every_pair_of_bytes(target, rng, function):
         check_kernels(graph, target, rng, arrays=every_pair(np.int8, np.int8))
 
 
+@pytest.mark.parametrize("function", ["add", "subtract"])
+def test_sums_of_binary_fractions_on_every_pair_of_bytes(target, rng, function):
+    for ratios in [(1 / 2, 1 / 2), (3 / 4, 5), (127 / 128, 1 / 128), (63, 1 / 2)]:
+        a, b, dtype = (BYTES[i] for i in rng.integers(2, size=3))
+        pairs = zip((a, b), ratios, strict=True)
+        inputs = [((65536,), t, random_quant(rng, t, ratio / 16)) for t, ratio in pairs]
+        graph = one_node(Binary(function), inputs, dtype, random_quant(rng, dtype, 1 / 16))
+        check_kernels(graph, target, rng, arrays=every_pair(a, b))
+
+
 def by_channel(rng, function, scale, is_constant):
     """A graph that meets every code with every slope, and its inputs."""
     a, b, dtype = (np.dtype(BYTES[i]) for i in rng.integers(2, size=3))

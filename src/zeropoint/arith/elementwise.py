@@ -23,6 +23,7 @@ from zeropoint.ops.functions import ON_INTEGERS
 from zeropoint.ops.logic import Logic
 from zeropoint.quant import DType, Spec, code_range
 
+from .dyadic_sum import DyadicSumStage
 from .exact import fixed_point_stage
 from .integers import CastStage, IntegerStage
 from .lines import LinesStage
@@ -163,8 +164,10 @@ def _scaled(op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> St
     if Abilities.of(arguments).vector_bytes < 16:
         return by_floats
     fit = find_fit(op, a, b, out) if arguments.specialised or out.size >= _WORTH_FITTING else None
+    if arguments.specialised and fit:
+        return PairSumStage.of(fit, a, b, out, arguments)
     if arguments.specialised:
-        return PairSumStage.of(fit, a, b, out, arguments) if fit else by_floats
+        return DyadicSumStage.fit(op, a, b, out, arguments) or by_floats
     fit = fit if fit and len(fit.exceptions) <= USUAL_EXCEPTIONS else None
     by_integers = PairSumStage.of(fit or Fit(), a, b, out, arguments)
     return EitherStage(arguments.scalar(fit is not None, i32), by_integers, by_floats, out.dtype)

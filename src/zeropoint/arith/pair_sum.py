@@ -107,9 +107,8 @@ def _fit(
 def find_fit(op: Binary, a: Spec, b: Spec, out: Spec, rule: Rule | None = None) -> Fit | None:
     """Numbers that give exactly the bytes of this add or subtract, if the search finds any."""
     lowest, highest = code_range(out.dtype)
-    sign = 1 if op.function == "add" else -1
     return _fit(
-        (float(op.ratio(out, a)), sign * float(op.ratio(out, b))),
+        op.signed_ratios(out, a, b),
         (a.zero_point - code_range(a.dtype)[0], b.zero_point - code_range(b.dtype)[0]),
         range(lowest - out.zero_point, highest - out.zero_point + 1),
         rule,

@@ -79,13 +79,12 @@ class ScaledStage(Stage):
 
     @classmethod
     def of(cls, op: Binary, a: Spec, b: Spec, out: Spec, arguments: Arguments) -> "ScaledStage":
-        ratios = [float(op.ratio(out, a)), float(op.ratio(out, b))]
+        ratios = list(op.signed_ratios(out, a, b))
         span = 256.0 ** max(a.dtype.itemsize, b.dtype.itemsize)
-        bound, exact = span * sum(ratios), None
+        bound, exact = span * sum(map(abs, ratios)), None
         if op.function in ("add", "subtract"):
             short = [(math.frexp(ratio)[0] * 2**24 / span).is_integer() for ratio in ratios]
             exact = short.index(True) if any(short) and arguments.specialised else None
-            ratios[1] *= 1 if op.function == "add" else -1
         elif op.function in ("multiply", "prelu"):
             ratios[1] = float(Rescaling.of_product(a, b, out).multiplier)
             bound = span * max(ratios[0], span * ratios[1])

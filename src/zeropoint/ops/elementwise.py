@@ -152,6 +152,11 @@ class Binary(Elementwise):
         with np.errstate(over="ignore", under="ignore"):
             return min(np.float32(operand.scale) / unit, np.float32(2.0**100))
 
+    def signed_ratios(self, out: Spec, a: Spec, b: Spec) -> tuple[float, float]:
+        """Each operand's `ratio`, that of a subtrahend negated."""
+        sign = -1 if self.function == "subtract" else 1
+        return float(self.ratio(out, a)), sign * float(self.ratio(out, b))
+
     def reference(self, out: Spec, *inputs: Tensor) -> Array:
         a, b = inputs
         if is_integer(out):
