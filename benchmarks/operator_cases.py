@@ -64,8 +64,29 @@ def binary(name, tflite, node, *peers, label=None, scale=0.2, inputs=both):
     return Operator(label or name, function, (tflite, *in_onnx, *peers), inputs)
 
 
-def weighted_sum(problem, a, b):
-    ratios = [x.quant.scale / problem.quant.scale for x in problem.inputs]
+def alike(a, b):
+    return [a, zp.QArray(b.codes, a.quant)]
+
+
+def extreme(name, node, in_opencv):
+    """On equal quantizations, which LiteRT demands. Every peer then works on the bare codes."""
+
+    def on_images(problem, *images):
+        a, b = (image.reshape(len(image), -1) for image in images)
+        return functools.partial(in_opencv, a, b, np.empty_like(a))
+
+    peers = (
+        litert(name.upper()),
+        onnx(lambda w, p, a, b: getattr(w, node)(a, b), "codes"),
+        pytorch(lambda p, a, b: getattr(torch, name)(a, b), "codes"),
+        opencv(on_images),
+    )
+    return Operator(name, functools.partial(getattr(zp, name), quant=INPUT), peers, alike)
+
+
+def weighted_sum(problem, a, b, signs=(1, 1)):
+    scales = [sign * x.quant.scale for sign, x in zip(signs, problem.inputs, strict=True)]
+    ratios = [scale / problem.quant.scale for scale in scales]
     centres = sum(r * x.quant.zero_point for r, x in zip(ratios, problem.inputs, strict=True))
     offset = problem.quant.zero_point - centres
     a, b = (image.reshape(len(image), -1) for image in (a, b))
@@ -221,6 +242,15 @@ OPERATORS = [
     ),
     binary("add", *ADDING, scale=0.1937),
     binary("add", *ADDING, label="add at round scales"),
+    binary(
+        "subtract",
+        litert("SUB", options="Sub"),
+        "Sub",
+        opencv(functools.partial(weighted_sum, signs=(1, -1))),
+        scale=0.1937,
+    ),
+    extreme("minimum", "Min", cv2.min),
+    extreme("maximum", "Max", cv2.max),
     binary("multiply", *MULTIPLYING),
     binary(
         "multiply", *MULTIPLYING, label="multiply by channel", inputs=lambda a, b: [a, b[:, :1, :1]]
@@ -323,7 +353,7 @@ OPERATORS = [
             onnx(lambda w, p, a, b: w.Concat(a, b, axis=3), "codes"),
             pytorch(lambda p, a, b: torch.cat([a, b], 3), "codes"),
         ),
-        lambda a, b: [a, zp.QArray(b.codes, a.quant)],
+        alike,
     ),
     Operator(
         "pad H and W",

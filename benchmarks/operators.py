@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 from operator_cases import INPUT, OPERATORS, OTHER
 from operator_peers import Problem, cv2, stored
+from operator_products import PRODUCTS
 
 import zeropoint as zp
 from zeropoint.tools.machine import describe_machine
@@ -154,7 +155,7 @@ def main():
     print_row("operator", *columns)
     print("|---|" + "--:|" * len(columns))
     results = []
-    for operator in OPERATORS:
+    for operator in OPERATORS + PRODUCTS:
         if options.words and not any(word in operator.name for word in options.words):
             continue
         row = {

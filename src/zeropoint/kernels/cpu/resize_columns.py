@@ -111,10 +111,11 @@ def plan_sampler(
     ahead = reading_ahead(site, rows_apart * x.shape[2] * channels)
     if channels >= lanes or depth * channels > window:
         places = site.constant((indices * channels).astype(i64))
-        pixels = ByPixel(
-            channels, groups, depth, depth * lanes, places, site.constant(weights), ahead
-        )
-        return pixels, channels
+        # Pairs are of bytes, and a whole register of those takes the fewest shuffles.
+        most = 4 * lanes if depth == 2 else lanes
+        return ByPixel(
+            channels, groups, depth, most, places, site.constant(weights), ahead
+        ), channels
 
     sources = indices[:, None] * channels + np.arange(channels)[:, None, None]
     sources = sources.reshape(-1, *indices.shape[1:])
