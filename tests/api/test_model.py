@@ -103,7 +103,7 @@ def test_bad_inputs_name_the_cause(adder, arguments, kind, message):
         (b"", "net.tflite is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"<!DOCTYPE html>", "web page"),
-        (gzip.compress(b"model"), "gzip"),
+        (gzip.compress(b"model", mtime=0), "gzip"),
         (b"hello, world", "neither a .tflite nor an .onnx file"),
         (None, "cannot read .*No such file"),
     ],
