@@ -114,7 +114,7 @@ def choose_height(site: Site[Resize], lanes: int) -> int:
     """Long bands share more input rows, short ones make more threads."""
     return int(
         np.clip(
-            site.output.spec.size // (lanes * 2048 * site.target.cores), 1, 16 if lanes > 4 else 32
+            site.output.spec.size // (lanes * 2048 * site.target.cores), 1, 10 if lanes > 4 else 32
         )
     )
 
