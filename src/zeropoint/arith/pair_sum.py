@@ -73,7 +73,7 @@ def _fit(
     terms = [v * np.float32(ratio) for v, ratio in zip(centred, ratios, strict=True)]
     q1, q2, wanted = _near_ties(terms, steps)
     if len(wanted) > 2000:
-        return None  # Ratios such as ½ give exact ties all over, which go to even.
+        return None  # Round ratios give ties all over, which no one constant decides.
     if rule is not None:
         wanted = rule(q1 - zero_points[0], q2 - zero_points[1])
 

@@ -1,9 +1,11 @@
 """The arithmetic of a reduction, which is the same on every device."""
 
+from typing import Any
+
 from zeropoint.arith import folds
 from zeropoint.arith.folds import Finish, Fold, span, stored_type
 from zeropoint.lang import Builder, Value, f64, i32, i64
-from zeropoint.ops.reduce import Reduce
+from zeropoint.ops.reduce import Reduce, same_encoding
 from zeropoint.quant import Spec
 
 from .site import Site
@@ -11,6 +13,16 @@ from .site import Site
 
 def _is_plain_integer(spec: Spec) -> bool:
     return spec.quant is None and spec.dtype.kind in "iub"
+
+
+def keeps_encoding(site: Site[Any]) -> bool:
+    return same_encoding(site.inputs[0].spec, site.output.spec)
+
+
+def zero_point_of(site: Site[Any]) -> Value | int:
+    """The input's, for a fold to take off."""
+    x = site.inputs[0].spec
+    return 0 if x.quant is None else site.offset(x.zero_point, i32)
 
 
 def needs_order(site: Site[Reduce]) -> bool:
@@ -35,8 +47,7 @@ def fold_of(site: Site[Reduce]) -> Fold:
         return folds.Extreme(element, op.kind == "max")
     if op.kind in ("argmin", "argmax"):
         return folds.Place(element, op.kind == "argmax", op.last_index)
-    zero_point = 0 if x.quant is None else site.offset(x.zero_point, i32)
-    return (folds.Squares if op.kind == "sum_squares" else folds.Sum)(element, zero_point)
+    return (folds.Squares if op.kind == "sum_squares" else folds.Sum)(element, zero_point_of(site))
 
 
 def finish_of(site: Site[Reduce], fold: Fold) -> Finish:

@@ -26,8 +26,8 @@ from .launch import Launch
 _WORTH_ALIGNING = 2048
 #: The bytes to which a broadcast operand is expanded at a time; they stay in the first cache.
 _TILE_BYTES = 4096
-#: A gate that serves so many rows repays looking up its slopes.
-_WORTH_PREPARING = 16
+#: A gate that serves so many rows, and so many elements, repays looking up its slopes.
+_GATED_ROWS, _GATED_ELEMENTS = 16, 1024
 
 
 def _sweep(
@@ -125,10 +125,14 @@ class Operand:
         assert tile is not None
         lanes = k.lanes(tile.dtype)
         if self.across:
+            # Doubling must wait for the stores before it, so short rows start with many copies.
+            copies = k.select(width <= lanes, k.min(height, 32), 1)
             for column, count in k.strides(0, width, lanes):
                 part = source.load(column, lanes, count)
-                tile.store(column, part if self.table is None else k.lookup(self.table, part))
-            filled = k.var(width)
+                part = part if self.table is None else k.lookup(self.table, part)
+                with k.loop(copies) as row:
+                    tile.store(row * width + column, part)
+            filled = k.var(copies * width)
             with k.loop_while(lambda: filled.get() < height * width):
                 with k.loop(0, k.min(filled.get(), height * width - filled.get()), lanes) as i:
                     tile.store(filled.get() + i, tile.load(i, lanes))
@@ -227,10 +231,11 @@ def _merged_axes(shape: Shape, inputs: Sequence[Tensor]) -> list[tuple[int, tupl
 
 def _prepared(site: Site[Elementwise]) -> tuple[Stage, list[tuple[Tensor, Array | None]]]:
     """The node's stage, and each of its inputs as a tensor with any table to look it up in."""
-    *_, (height, down), (_, across) = _merged_axes(site.output.shape, site.inputs)
+    *_, (height, down), (width, across) = _merged_axes(site.output.shape, site.inputs)
+    repays = height >= _GATED_ROWS and height * width >= _GATED_ELEMENTS
     for index, tensor in enumerate(site.inputs):
-        is_gate = across[index] and not down[index] and height >= _WORTH_PREPARING
-        if is_gate and (slopes := find_slopes(site.node, index, site)):
+        is_gate = across[index] and not down[index]
+        if is_gate and repays and (slopes := find_slopes(site.node, index, site)):
             return slopes.stage, [(slopes.x, None), *((tensor, table) for table in slopes.tables)]
     return make_stage(site.node, site), [(tensor, None) for tensor in site.inputs]
 

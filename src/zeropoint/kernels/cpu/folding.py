@@ -70,7 +70,7 @@ def lanes_for(count: Size, most: int) -> int:
     """The narrowest vector worth having for `count` elements, up to `most` lanes."""
     if isinstance(count, Value):
         return most
-    return min(most, max(1 << (count - 1).bit_length(), most // 4))
+    return min(most, max(power_above(count), most // 4))
 
 
 def clear(k: CpuBuilder, buffer: Pointer, count: Size, value: float) -> None:

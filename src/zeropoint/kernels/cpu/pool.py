@@ -15,6 +15,7 @@ from zeropoint.arith import folds
 from zeropoint.arith.folds import Finish, Fold, Place, Rescaled, span, stored_type
 from zeropoint.arith.rescale import prepare
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.reductions import keeps_encoding, zero_point_of
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     CpuBuilder,
@@ -31,7 +32,7 @@ from zeropoint.lang import (
 )
 from zeropoint.lang.values import S
 from zeropoint.ops.pool import Pool, PoolIndices, Windowed
-from zeropoint.ops.reduce import averaging, same_encoding
+from zeropoint.ops.reduce import averaging
 from zeropoint.ops.window import extent
 from zeropoint.quant import Array, DType
 
@@ -286,17 +287,13 @@ def _launch(site: Site[Windowed], fold: Fold, close: Closing) -> Launch:
     return Launch(kernel, batch * height, cycles, columns=ceil_div(width, strip), ordered=True)
 
 
-def _keeps_encoding(site: Site[Pool]) -> bool:
-    return same_encoding(site.inputs[0].spec, site.output.spec)
-
-
 def _maximum(site: Site[Pool]) -> Launch:
     x = site.inputs[0].spec
     finish = folds.recoding(x, site.output.spec, site)
     return _launch(site, folds.Extreme(stored_type(x.dtype), largest=True), Anywhere(finish))
 
 
-@candidate(Pool, when=lambda s: s.op.kind == "max" and _keeps_encoding(s), fuses=in_epilogue)
+@candidate(Pool, when=lambda s: s.op.kind == "max" and keeps_encoding(s), fuses=in_epilogue)
 def max_pool_codes(site: Site[Pool]) -> Launch:
     """Equal quantization: the maximum of the codes is the result."""
     return _maximum(site)
@@ -316,11 +313,6 @@ def _counts(site: Site[Pool]) -> tuple[Array, Pointer]:
     return counts, site.constant(kind.astype(site.index) * counts.shape[1])
 
 
-def _zero_point(site: Site[Pool]) -> Value | int:
-    x = site.inputs[0].spec
-    return 0 if x.quant is None else site.offset(x.zero_point, i32)
-
-
 def _average(site: Site[Pool]) -> Launch:
     op, x = site.op, site.inputs[0].spec
     counts, starts = _counts(site)
@@ -331,10 +323,10 @@ def _average(site: Site[Pool]) -> Launch:
     if not site.specialised or np.ptp(counts):
         tables = tuple(map(site.constant, prepare(rescaling, site, bound).arrays))
         close = ByCount(finish, False, tables, starts)
-    return _launch(site, folds.Sum(x.dtype, _zero_point(site)), close)
+    return _launch(site, folds.Sum(x.dtype, zero_point_of(site)), close)
 
 
-@candidate(Pool, when=lambda s: s.op.kind == "avg" and _keeps_encoding(s), fuses=in_epilogue)
+@candidate(Pool, when=lambda s: s.op.kind == "avg" and keeps_encoding(s), fuses=in_epilogue)
 def avg_pool_codes(site: Site[Pool]) -> Launch:
     """Equal quantization: the exact sum of the codes is only divided by its count."""
     return _average(site)
@@ -353,7 +345,7 @@ def l2_pool(site: Site[Pool]) -> Launch:
     counts, starts = _counts(site)
     finish = Rescaled.of(averaging(x, site.output.spec), site, span(x.dtype) + 1)
     close = ByCount(finish, True, (site.constant(counts.astype(f32)),), starts)
-    return _launch(site, folds.Squares(x.dtype, _zero_point(site)), close)
+    return _launch(site, folds.Squares(x.dtype, zero_point_of(site)), close)
 
 
 @candidate(PoolIndices, when=lambda site: site.inputs[0].dtype.itemsize <= 4, fuses=in_epilogue)

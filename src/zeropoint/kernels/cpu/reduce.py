@@ -17,7 +17,7 @@ from zeropoint.lang import ceil_div, f64, i64, round_up
 from zeropoint.ops.reduce import Reduce
 from zeropoint.quant import DType, Spec, code_range
 
-from .blocks import GROUP_BYTES, power_above
+from .blocks import GROUP_BYTES, power_above, power_below
 from .epilogue import in_epilogue
 from .folding import Stack, block_lanes, either, elements, lanes_for, reading_ahead, results
 from .launch import Launch
@@ -226,7 +226,7 @@ def reduce_columns(site: Site[Reduce]) -> Sequence[Launch]:
 
     units = layout.outer * strips
     parts = min(_MOST_PARTS // units, x.nbytes // units // _PART_BYTES, lines // 64)
-    parts = 1 << max(parts.bit_length() - 1, 0)
+    parts = power_below(max(parts, 1))
     totals = site.temporary(Spec([parts * layout.outer * layout.inner * (parts > 1)], job.dtype))
     shares = Shares(site.write(totals), *map(site.size, (parts, ceil_div(lines, parts), 0)))
     buffer = site.scratch(strip * stacked + 2 * lanes, job.dtype)

@@ -9,6 +9,7 @@ import numpy as np
 from zeropoint.arith.folds import Finish, Rescaled, recoding, span
 from zeropoint.arith.long_sum import UNROLLED, add_run, each, long_sum
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.reductions import keeps_encoding
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     CpuBuilder,
@@ -25,7 +26,6 @@ from zeropoint.lang import (
     round_up,
     u8,
 )
-from zeropoint.ops.reduce import same_encoding
 from zeropoint.ops.resize import Interpolation, Resize
 from zeropoint.ops.sampling import RUN, Taps
 
@@ -231,10 +231,6 @@ def _picks(site: Site[Resize]) -> bool:
     return site.op.picks(site.inputs[0].spec)
 
 
-def _keeps_encoding(site: Site[Resize]) -> bool:
-    return same_encoding(site.inputs[0].spec, site.output.spec)
-
-
 def _nearest(site: Site[Resize]) -> Launch:
     x, out = site.inputs[0].spec, site.output.spec
     rows, columns = (site.op.taps(x, axis).indices for axis in (0, 1))
@@ -245,7 +241,7 @@ def _nearest(site: Site[Resize]) -> Launch:
     return Launch(kernel, count, out.nbytes / 16 + 10 * count, ordered=True)
 
 
-@candidate(Resize, when=lambda site: _picks(site) and _keeps_encoding(site), fuses=in_epilogue)
+@candidate(Resize, when=lambda site: _picks(site) and keeps_encoding(site), fuses=in_epilogue)
 def resize_nearest_codes(site: Site[Resize]) -> Launch:
     """Equal quantization: the codes are copied as they are."""
     return _nearest(site)
@@ -333,7 +329,7 @@ def _interpolating(site: Site[Resize]) -> Launch:
     )
 
 
-@candidate(Resize, when=_keeps_encoding, fuses=in_epilogue)
+@candidate(Resize, when=keeps_encoding, fuses=in_epilogue)
 def resize_codes(site: Site[Resize]) -> Launch:
     """Equal quantization: scale and zero point cancel, so the codes are interpolated."""
     return _interpolating(site)

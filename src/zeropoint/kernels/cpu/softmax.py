@@ -3,8 +3,9 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from zeropoint.arith.folds import Extreme
 from zeropoint.arith.softmax import Normaliser, normaliser
@@ -24,7 +25,7 @@ from zeropoint.lang import (
 )
 from zeropoint.ops.softmax import Softmax
 
-from .blocks import GROUP_BYTES
+from .blocks import GROUP_BYTES, power_above
 from .epilogue import Epilogue, Piece, in_epilogue
 from .folding import Stack, across_rows, either, lanes_for, to_register
 from .launch import Launch
@@ -38,6 +39,14 @@ _GROUP_TERMS = 4096
 _LONGEST_TRANSPOSED = 56
 #: With other axes within, rows are worth transposing while a block stays in the first-level cache.
 _WIDEST_TRANSPOSED = 256
+
+
+class Line(NamedTuple):
+    """A vector of the input, where it lies, and where its terms are kept."""
+
+    x: Value
+    piece: Piece
+    slot: Size
 
 
 @dataclass(frozen=True)
@@ -69,20 +78,35 @@ class Job:
         return self.rule.finish(k, kept, factors)
 
     def down(
-        self, k: CpuBuilder, source: Pointer, pitch: Size, lanes: int, live: Size | None
-    ) -> Iterator[tuple[Value, Value]]:
-        """A softmax in each lane. The loop's body gets each position's offset and its results."""
-        top = k.var(self.comparable(k.value(self.lowest(), source.dtype, lanes)))
-        with k.loop(self.length) as i:
-            top.set(k.max(self.comparable(source.load(i * pitch, lanes, live)), top.get()))
-        total = k.var(k.value(0, self.rule.total, lanes))
-        with k.loop(self.length) as i:
-            x = source.load(i * pitch, lanes, live)
-            total.set(total.get() + self.weigh(k, x, top.get(), i * lanes))
-        factors = self.rule.factors(k, total.get())
-        with k.loop(self.length) as i:
-            x = source.load(i * pitch, lanes, live)
-            yield i * pitch, self.finish(k, x, top.get(), i * lanes, factors)
+        self, k: CpuBuilder, stack: Stack, lines: Callable[[], Iterator[Line]]
+    ) -> Iterator[tuple[Piece, Value]]:
+        """A softmax for each column of the stacks. The body gets each line's place and results."""
+        largest = k.var(self.comparable(k.value(self.lowest(), self.x.dtype, stack.lanes)))
+        for line in lines():
+            largest.set(k.max(self.comparable(line.x), largest.get()))
+        top = stack.spread(stack.fold(largest.get(), k.max))
+        total = k.var(k.value(0, self.rule.total, stack.lanes))
+        for x, piece, slot in lines():
+            summands = self.weigh(k, x, top, slot)
+            # Only stacked rows meet, and so only theirs may not count what lies past the end.
+            summands = _only(k, summands, piece.live, stack.size) if stack.rows > 1 else summands
+            total.set(total.get() + summands)
+        factors = self.rule.factors(k, stack.fold(total.get(), operator.add))
+        factors = [stack.spread(factor) for factor in factors]
+        for x, piece, slot in lines():
+            yield piece, self.finish(k, x, top, slot, factors)
+
+    def down_lanes(
+        self, k: CpuBuilder, source: Pointer, first: Piece, pitch: Size
+    ) -> Iterator[tuple[Piece, Value]]:
+        """`down` with a softmax in each lane, whose elements lie `pitch` apart."""
+
+        def lines() -> Iterator[Line]:
+            with k.loop(self.length) as i:
+                piece = first._replace(offset=first.offset + i * pitch)
+                yield Line(source.load(*piece), piece, i * first.lanes)
+
+        return self.down(k, Stack(1, first.lanes, first.lanes), lines)
 
 
 def _only(k: CpuBuilder, summands: Value, live: Size | None, full: int) -> Value:
@@ -171,8 +195,8 @@ class DownColumns(CpuKernel):
             first = outer * job.length * self.inner + column * lanes
             full = isinstance(self.inner, int) and self.inner % lanes == 0
             live = None if full else self.inner - column * lanes
-            for offset, results in job.down(k, job.x + first, self.inner, lanes, live):
-                job.y.store(k, results, Piece(first + offset, lanes, live))
+            for piece, results in job.down_lanes(k, job.x, Piece(first, lanes, live), self.inner):
+                job.y.store(k, results, piece)
 
 
 @dataclass(frozen=True)
@@ -183,29 +207,18 @@ class StackedColumns(CpuKernel):
     stack: Stack
 
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
-        job, stack, lanes = self.job, self.stack, self.stack.lanes
-        size = job.length * stack.inner
-
-        def lines(row: Value) -> Iterator[tuple[Value, Piece, Size]]:
-            """Each vector, its place, and the slot of its terms."""
-            for offset, live in k.strides(0, size, stack.size):
-                piece = Piece(row * size + offset, lanes, live)
-                yield job.x.load(*piece, fill=job.lowest()), piece, offset // stack.size * lanes
-
         with k.loop(*rows) as row:
-            largest = k.var(job.comparable(k.value(job.lowest(), job.x.dtype, lanes)))
-            for x, _, _ in lines(row):
-                largest.set(k.max(job.comparable(x), largest.get()))
-            top = stack.spread(stack.fold(largest.get(), k.max))
-            total = k.var(k.value(0, job.rule.total, lanes))
-            for x, piece, slot in lines(row):
-                total.set(
-                    total.get() + _only(k, job.weigh(k, x, top, slot), piece.live, stack.size)
-                )
-            factors = job.rule.factors(k, stack.fold(total.get(), operator.add))
-            factors = [stack.spread(factor) for factor in factors]
-            for x, piece, slot in lines(row):
-                job.y.store(k, job.finish(k, x, top, slot, factors), piece)
+            lines = functools.partial(self._lines, k, row)
+            for piece, results in self.job.down(k, self.stack, lines):
+                self.job.y.store(k, results, piece)
+
+    def _lines(self, k: CpuBuilder, row: Value) -> Iterator[Line]:
+        job, stack = self.job, self.stack
+        size = job.length * stack.inner
+        for offset, live in k.strides(0, size, stack.size):
+            piece = Piece(row * size + offset, stack.lanes, live)
+            x = job.x.load(*piece, fill=job.lowest())
+            yield Line(x, piece, offset // stack.size * stack.lanes)
 
 
 @dataclass(frozen=True)
@@ -232,8 +245,8 @@ class TransposedRows(CpuKernel):
                     self.columns.store((offset + i) * lanes, column)
             pitch = self.inner * lanes
             with k.loop(0, pitch, lanes) as top:
-                for place, results in job.down(k, self.columns + top, pitch, lanes, None):
-                    done.store(top + place, results)
+                for piece, results in job.down_lanes(k, self.columns, Piece(top, lanes), pitch):
+                    done.store(piece.offset, results)
             # The last square overruns each row, so it goes first, and so do the earlier rows.
             with k.loop(0, size, side) as skipped:
                 start = ((size - 1) & -side) - skipped
@@ -258,7 +271,7 @@ class ShortRows(CpuKernel):
     def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
         job, length, lanes = self.job, self.length, self.lanes
         size = length * lanes
-        width = 1 << (size - 1).bit_length()
+        width = power_above(size)
         with k.loop(*rows, lanes) as first:
             piece = Piece(first * length, width, k.min(rows.stop - first, lanes) * length)
             x = job.x.load(*piece)
