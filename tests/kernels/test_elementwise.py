@@ -232,6 +232,16 @@ def test_broadcasting(target, rng, dtype):
         check_kernels(graph, target, rng, kernel="elementwise_broadcast", threads=2)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [((7, 43, 3), (7, 43, 1)), ((101, 1, 3), (101, 2, 1)), ((1, 3, 1), (77, 3, 2)), ((5, 1), (4,))],
+)
+def test_broadcasting_within_tiny_blocks(target, rng, shapes):
+    inputs = [(shape, np.int8, random_quant(rng, np.int8)) for shape in shapes]
+    graph = one_node(Binary("subtract"), inputs, np.int8, Quantization(0.2))
+    check_kernels(graph, target, rng, threads=2, kernel="elementwise_pattern")
+
+
 @pytest.mark.parametrize("dtype", BYTES)
 def test_requantizing_relu_matches_by_table_or_arithmetic(target, rng, dtype):
     for _ in range(6):

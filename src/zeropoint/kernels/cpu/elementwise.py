@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -229,6 +229,67 @@ def _merged_axes(shape: Shape, inputs: Sequence[Tensor]) -> list[tuple[int, tupl
     return [(1, (True,) * len(inputs))] * (2 - len(merged)) + merged
 
 
+class Repeated(NamedTuple):
+    """An input of `Patterned`."""
+
+    elements: Pointer
+    #: Its elements from one block to the next, and the one that each lane takes.
+    pitch: int
+    picks: tuple[int, ...]
+
+    def load(self, block: Size, blocks: Size, whole: int) -> Value:
+        """For a vector that has room for `whole` blocks, but holds only so many."""
+        size = max(self.picks) + 1
+        live = size - (whole - blocks) * self.pitch if self.pitch else size
+        return self.elements.load(block * self.pitch, len(self.picks), live).shuffle(self.picks)
+
+
+@dataclass(frozen=True)
+class Patterned(CpuKernel):
+    """Rows are blocks of `size` results, which all broadcast alike. A vector holds several."""
+
+    operands: tuple[Repeated, ...]
+    stage: Stage
+    y: Epilogue
+    size: int
+    lanes: int
+
+    def emit(self, k: CpuBuilder, rows: Span, columns: Span) -> None:
+        whole = self.lanes // self.size
+        for block, blocks in k.strides(*rows, whole):
+            inputs = (operand.load(block, blocks, whole) for operand in self.operands)
+            piece = Piece(block * self.size, self.lanes, blocks * self.size)
+            self.y.store(k, self.stage(k, *inputs), piece)
+
+
+def _has_tiny_blocks(site: Site[Elementwise]) -> bool:
+    """Whether tiles would be tiny, or their operands slow to expand."""
+    if not (site.specialised and has_stage(site.node)):
+        return False
+    _, *inner = _merged_axes(site.output.shape, site.inputs)
+    lanes = site.target.vector_bytes // min(tensor.dtype.itemsize for tensor in site.inputs)
+    is_row = len(inner) == 1 and all(inner[0][1])
+    return not is_row and math.prod(size for size, _ in inner) <= lanes // 2
+
+
+@candidate(Elementwise, when=_has_tiny_blocks, fuses=in_epilogue)
+def elementwise_pattern(site: Site[Elementwise]) -> Launch:
+    """The broadcast repeats every few elements, so one shuffle lays out each operand."""
+    (count, advances), *inner = _merged_axes(site.output.shape, site.inputs)
+    stage, y = make_stage(site.node, site), Epilogue.of(site)
+    _, cycles = _pace(site, [stage, *(later for later, _ in y.stages)])
+    lanes = site.target.vector_bytes // min(tensor.dtype.itemsize for tensor in site.inputs)
+    shape = [size for size, _ in inner]
+    whole, operands = lanes // math.prod(shape), []
+    for i, tensor in enumerate(site.inputs):
+        own = [whole if advances[i] else 1, *(size if varies[i] else 1 for size, varies in inner)]
+        places = np.broadcast_to(np.arange(math.prod(own)).reshape(own), (whole, *shape))
+        picks = tuple(np.resize(places, lanes).tolist())
+        operands.append(Repeated(site.read(tensor), math.prod(own[1:]) * advances[i], picks))
+    kernel = Patterned(tuple(operands), stage, y, math.prod(shape), lanes)
+    return Launch(kernel, count, cycles, grain=whole, ordered=True)
+
+
 def _prepared(site: Site[Elementwise]) -> tuple[Stage, list[tuple[Tensor, Array | None]]]:
     """The node's stage, and each of its inputs as a tensor with any table to look it up in."""
     *_, (height, down), (width, across) = _merged_axes(site.output.shape, site.inputs)
@@ -283,4 +344,11 @@ def elementwise_broadcast(site: Site[Elementwise]) -> Launch:
     return Launch(kernel, size, cycles + 100 * size / (tile_height * tile_width), 256, ordered=True)
 
 
-CANDIDATES = (clamp_codes, lookup_table, elementwise_map, elementwise_broadcast, copy)
+CANDIDATES = (
+    clamp_codes,
+    lookup_table,
+    elementwise_map,
+    elementwise_pattern,
+    elementwise_broadcast,
+    copy,
+)
