@@ -20,6 +20,12 @@ def _round_away(m: Maths, x: Any) -> Any:
     return m.where(m.abs(x - whole) >= 0.5, m.where(x < 0, whole - 1, whole + 1), whole)
 
 
+def _sign(m: Maths, x: Any) -> Any:
+    """With no −1, which an unsigned type cannot hold."""
+    unit = m.where((x > 0) | (x < 0), 1, x)
+    return m.where(x < 0, -unit, unit)
+
+
 def _sigmoid(m: Maths, x: Any) -> Any:
     return 1 / (1 + m.exp(-x))
 
@@ -62,7 +68,7 @@ UNARY: dict[str, Callable[..., Any]] = {
     "softsign": lambda m, x: x / (1 + m.abs(x)),
     "abs": lambda m, x: m.abs(x),
     "negative": lambda m, x: -x,
-    "sign": lambda m, x: m.where(x > 0, 1, m.where(x < 0, -1, x)),
+    "sign": _sign,
     "square": lambda m, x: x * x,
     "sqrt": lambda m, x: m.sqrt(x),
     "rsqrt": lambda m, x: 1 / m.sqrt(x),
