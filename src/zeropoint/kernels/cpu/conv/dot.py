@@ -158,7 +158,6 @@ class DotEngine(Engine):
             return [first + row * x.stride for row in rows]
 
         self._multiply(k, conv, totals, pixels, panel, block.runs or (0, self.runs), ahead)
-        ahead(int(conv.panels_inside))
         sums = self._rows(k, totals)
         with k.when(block.live >= self.height if conv.ragged else True):
             count, vectors = self._finished_together(k.target), len(sums) // self.height
@@ -198,7 +197,7 @@ class DotEngine(Engine):
                 assert isinstance(count, int)
                 filters = weights + (run * self.steps + step) * self._step_size
                 self._round(k, totals, pixels(run, self._element(step)), filters, count)
-                ahead(0 if conv.panels_inside else count)
+                ahead(count)
 
     @property
     def _step_size(self) -> int:

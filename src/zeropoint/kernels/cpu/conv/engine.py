@@ -101,7 +101,7 @@ class Convolution(CpuKernel):
     buffers: Pointer
     #: The input channels of a group.
     channels: int
-    #: Bytes of the weights to come to request with each step, or each block if `panels_inside`.
+    #: Bytes of the next panel to request with each step; 0 if the weights stay in cache.
     lookahead: int
     #: Whether a block of pixels meets every panel in turn, or a panel every block of the band.
     panels_inside: bool
@@ -131,9 +131,9 @@ class Convolution(CpuKernel):
                 self.engine.sweep(k, self, band, Span(start, stop))
 
     def looking_ahead(self, k: CpuBuilder, panels: Span) -> Callable[[int], None]:
-        """A function that requests the weights to come, for a number of steps or blocks."""
+        """A function that requests the weights to come, for a number of steps."""
         size = self.engine.panel_size * self.weights.dtype.itemsize
-        ahead = k.var((panels.stop if self.panels_inside else panels.start + 1) * size)
+        ahead = k.var((panels.start + 1) * size)
 
         def request(count: int) -> None:
             for offset in range(0, count * self.lookahead, 64):

@@ -26,9 +26,6 @@ from .results import Panels, Remainders, Results
 from .shapes import Engines, choose_product
 from .tiles import TileEngine
 
-#: Bytes to request beyond a layer's own weights, where those of the next layers lie.
-_FOLLOWING = 64 << 10
-
 
 def _remainders(site: Site[Conv], g: Geometry, values: Array, rows: int, dot: Dot) -> Remainders:
     """`values` are by panel, and `rows` the most that a band's matrix has."""
@@ -64,14 +61,10 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         _remainders(site, g, panels.cut(remainders), band, dot) if remainders.any() else None,
         epilogue,
     )
-    blocks = ceil_div(band, engine.height) * panels.total
-    if near:
-        lookahead = min(_FOLLOWING // blocks, 256)
-    else:
-        # Some steps may be skipped, and the requests must not fall behind.
-        skipping = isinstance(x, Windows) and x.skipping and not site.target.tiles
-        steps = blocks * engine.runs * engine.steps * (0.85 if skipping else 1)
-        lookahead = math.ceil((weight_bytes + _FOLLOWING) / steps)
+    # While one panel meets the band's blocks, the next arrives. Skipped steps request nothing.
+    skipping = isinstance(x, Windows) and x.skipping and not site.target.tiles
+    steps = ceil_div(band, engine.height) * panels.total * engine.runs * engine.steps
+    lookahead = math.ceil(weight_bytes / steps / (0.85 if skipping else 1))
     loaded, packed = engine.load(site, panels.cut(product.matrix(weights)))
     kernel = Convolution(
         x,
@@ -81,7 +74,7 @@ def _plan(site: Site[Conv], dot: Dot, engines: Engines) -> Launch:
         results,
         site.scratch(2 * engine.height * engine.width, dot.total),
         g.x[3] // g.groups,
-        lookahead if site.specialised and band > engine.height else 0,
+        lookahead if site.specialised and not near and band > engine.height else 0,
         near,
         ragged=engine.height > 1 and (not site.specialised or engine.is_ragged(g)),
         resident=_resident(site, g, band, panels.total, weight_bytes),

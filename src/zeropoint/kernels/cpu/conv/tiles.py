@@ -118,9 +118,8 @@ class TileEngine(Engine):
                 conv.buffers + (number & 1) * size,
                 previous.sums,
                 lambda part: self._finish_slice(k, conv, band, previous, part),
-                lambda: ahead(int(not conv.panels_inside)),
+                lambda: ahead(1),
             )
-            ahead(int(conv.panels_inside))
             self._advance(k, conv.x, work)
             if conv.ragged and self.together > 1:
                 self._finish_leftovers(k, conv, band, previous)
