@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.epilogue import Epilogue, Piece
 from zeropoint.lang import CpuBuilder, Pointer, Size, Value, u8
-
-from .epilogue import Epilogue, Piece
 
 #: Shuffles are cheapest within groups of this many bytes of a register.
 GROUP_BYTES = 16

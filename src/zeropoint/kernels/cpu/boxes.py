@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from zeropoint.kernels.epilogue import Epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, round_up
 from zeropoint.ops.layout import Digit, Layout
@@ -24,7 +25,6 @@ from .blocks import (
     power_above,
     power_below,
 )
-from .epilogue import Epilogue
 from .launch import Launch
 
 #: One unit of work moves about this many bytes, which stay in the first-level cache.

@@ -12,13 +12,13 @@ from zeropoint.arith.elementwise import Stage, has_stage, make_stage
 from zeropoint.arith.slopes import find_slopes
 from zeropoint.ir import Tensor
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Aligned, Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.ops.elementwise import Clamp, Elementwise, Lookup
 from zeropoint.ops.movement import Reshape
 from zeropoint.quant import Array, Shape
 
-from .epilogue import Aligned, Epilogue, Piece, in_epilogue
 from .folding import CACHE_LINE
 from .launch import Launch
 

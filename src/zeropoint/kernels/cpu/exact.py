@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from zeropoint.arith.exact import mix_corners
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, ceil_div, i32
 from zeropoint.ops.exact import ExactBilinear
 
-from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 
 

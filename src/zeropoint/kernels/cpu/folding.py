@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from zeropoint.arith.folds import stored_type
+from zeropoint.kernels.epilogue import Epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.quant import DType
 
 from .blocks import power_above, power_below
-from .epilogue import Epilogue
 from .launch import Launch
 
 CACHE_LINE = 64

@@ -15,6 +15,7 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler, prepare
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.filters import FLOATS, LONGS, WORD_PAIRS, as_activations, note_slow_products
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
@@ -34,7 +35,6 @@ from zeropoint.ops.matmul import MatMul
 from zeropoint.quant import Array, DType, Rescaling, Spec, code_range
 from zeropoint.target import Dot
 
-from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 
 #: The bytes of the left side that meet each packed panel; they stay in the second-level cache.

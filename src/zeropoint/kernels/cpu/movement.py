@@ -9,6 +9,7 @@ import numpy as np
 from zeropoint.arith.indexing import position
 from zeropoint.ir import Node
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, unsigned
 from zeropoint.ops.layout import ROW_LOADS, Shuffle, layout_of, picks_of
@@ -17,7 +18,6 @@ from zeropoint.quant import Shape
 
 from .blocks import Block, Place, Stream, power_below
 from .boxes import Axis, move_box, move_layout, pattern_plan
-from .epilogue import Epilogue, Piece, in_epilogue
 from .launch import Launch
 
 #: The most registers in a row that `shuffle_channels` unrolls.

@@ -15,6 +15,7 @@ from zeropoint.arith import folds
 from zeropoint.arith.folds import Finish, Fold, Place, Rescaled, span, stored_type
 from zeropoint.arith.rescale import prepare
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.reductions import keeps_encoding, zero_point_of
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
@@ -36,7 +37,6 @@ from zeropoint.ops.reduce import averaging
 from zeropoint.ops.window import extent
 from zeropoint.quant import Array, DType
 
-from .epilogue import Epilogue, Piece, in_epilogue
 from .folding import block_lanes, clear, elements, lanes_for, results
 from .launch import Launch
 

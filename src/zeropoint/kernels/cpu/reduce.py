@@ -11,6 +11,7 @@ from zeropoint.arith.byte_folds import PlaceInPairs, along_bytes
 from zeropoint.arith.folds import Fold
 from zeropoint.arith.reals import Decoder
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import in_epilogue
 from zeropoint.kernels.reductions import finish_of, fold_of, is_foldable, needs_order
 from zeropoint.kernels.site import Site
 from zeropoint.lang import ceil_div, f64, i64, round_up
@@ -18,7 +19,6 @@ from zeropoint.ops.reduce import Reduce
 from zeropoint.quant import DType, Spec, code_range
 
 from .blocks import GROUP_BYTES, power_above, power_below
-from .epilogue import in_epilogue
 from .folding import Stack, block_lanes, either, elements, lanes_for, reading_ahead, results
 from .launch import Launch
 from .reduce_kernels import Axes, Blocks, Columns, InOrder, Reduction, Rows, Shares

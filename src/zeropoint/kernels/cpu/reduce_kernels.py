@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from zeropoint.arith.folds import Finish, Fold
 from zeropoint.arith.reals import Decoder
+from zeropoint.kernels.epilogue import Epilogue, Piece
 from zeropoint.kernels.reductions import Product
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value, f64
 from zeropoint.quant import DType
 
-from .epilogue import Epilogue, Piece
 from .folding import Stack, across_rows, clear, fetched, lanes_for, to_register
 
 

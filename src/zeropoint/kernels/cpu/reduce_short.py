@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zeropoint.arith.folds import Finish, converted
+from zeropoint.kernels.epilogue import Epilogue, Piece
 from zeropoint.kernels.reductions import Product
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
@@ -27,7 +28,6 @@ from zeropoint.lang import (
 )
 
 from .blocks import GROUP_BYTES
-from .epilogue import Epilogue, Piece
 from .folding import CACHE_LINE, elements, reading_ahead
 from .reduce_kernels import Reduction
 

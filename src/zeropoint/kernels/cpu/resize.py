@@ -9,6 +9,7 @@ import numpy as np
 from zeropoint.arith.folds import Finish, Rescaled, recoding, span
 from zeropoint.arith.long_sum import UNROLLED, add_run, each, long_sum
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.reductions import keeps_encoding
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
@@ -29,7 +30,6 @@ from zeropoint.lang import (
 from zeropoint.ops.resize import Interpolation, Resize
 from zeropoint.ops.sampling import RUN, Taps
 
-from .epilogue import Epilogue, Piece, in_epilogue
 from .folding import clear, elements, lanes_for, results
 from .launch import Launch
 from .resize_columns import Fetch, Sampler, plan_sampler

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from zeropoint.arith.folds import Extreme
 from zeropoint.arith.softmax import Normaliser, normaliser
 from zeropoint.kernels.candidate import candidate
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
     CpuBuilder,
@@ -26,7 +27,6 @@ from zeropoint.lang import (
 from zeropoint.ops.softmax import Softmax
 
 from .blocks import GROUP_BYTES, power_above
-from .epilogue import Epilogue, Piece, in_epilogue
 from .folding import Stack, across_rows, either, lanes_for, to_register
 from .launch import Launch
 from .reduce_short import RowBlocks

@@ -15,7 +15,7 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.filters import (
     Filters,
     choose_dot,

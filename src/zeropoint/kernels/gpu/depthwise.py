@@ -13,7 +13,7 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, round_up
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel, both

@@ -7,7 +7,7 @@ from typing import Any
 
 from zeropoint.arith.elementwise import Stage, has_stage, make_stage
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Aligned, Epilogue, Piece, Source, in_epilogue
+from zeropoint.kernels.epilogue import Aligned, Epilogue, Piece, Source, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel

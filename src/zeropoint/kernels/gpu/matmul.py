@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Piece, in_epilogue
+from zeropoint.kernels.epilogue import Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, ceil_div, i32
 from zeropoint.lang.gpu import WARP, WIDEST, GpuBuilder, GpuKernel

@@ -8,7 +8,7 @@ import numpy as np
 
 from zeropoint.arith.indexing import position
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel, both

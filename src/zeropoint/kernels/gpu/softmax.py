@@ -6,7 +6,7 @@ from functools import partial
 from zeropoint.arith.folds import Extreme, Sum
 from zeropoint.arith.softmax import FixedPoint, Normaliser, normaliser
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Value
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel

@@ -8,7 +8,7 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler, prepare
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Pointer, Size, Value, f32, i32, i64
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel, both

@@ -14,8 +14,8 @@ import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.cpu.launch import Launch
+from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.filters import (
     as_activations,
     choose_dot,

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, in_epilogue
 from zeropoint.kernels.cpu.launch import Launch
+from zeropoint.kernels.epilogue import Epilogue, in_epilogue
 from zeropoint.kernels.filters import choose_dot, has_constant_filters, prepare_filters
 from zeropoint.kernels.site import Site
 from zeropoint.lang import Value, ceil_div, round_up

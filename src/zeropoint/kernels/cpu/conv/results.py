@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zeropoint.arith.rescale import Rescaler
-from zeropoint.kernels.cpu.epilogue import Epilogue, Piece
+from zeropoint.kernels.epilogue import Epilogue, Piece
 from zeropoint.lang import CpuBuilder, Pointer, Size, Value, ceil_div, i32, u8
 from zeropoint.quant import Array
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from zeropoint.arith.rescale import Unscaled
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.epilogue import Epilogue, in_epilogue
 from zeropoint.kernels.cpu.launch import BANDWIDTH, Launch
+from zeropoint.kernels.epilogue import Epilogue, in_epilogue
 from zeropoint.kernels.filters import WORD_PAIRS, choose_dot, has_constant_filters, prepare_filters
 from zeropoint.kernels.site import Site
 from zeropoint.lang import (
