@@ -245,7 +245,7 @@ def main():
         options.json.write_text(json.dumps(results, indent=1, default=str), encoding="utf-8")
     if options.svg:
         speedups = {row.case.path.stem: row.ratio for row in rows[: len(paths)] if row.ratio}
-        title = f"Speed-up over the fastest peer, {options.threads[0]} thread(s)"
+        title = f"Speed-up over the fastest peer, threads={options.threads[0]}"
         options.svg.write_text(draw_speedups(speedups, title), encoding="utf-8")
     return 0 if all(OURS in row.figures for row in rows) else 1
 
