@@ -138,7 +138,8 @@ class _Layout:
 
     def whole(self, chain: Chain, threads: int) -> Iterator[Phase]:
         (step,) = chain.steps
-        written = self._links[step].result.spec.nbytes
+        # No other thread reads the last step's result in this run.
+        written = self._links[step].result.spec.nbytes * (step + 1 < len(self._links))
         for index, launch in enumerate(self._links[step].launches):
             key, words = self._encode(step, index)
             yield [[Call(key, words, part, step)] for part in divide(launch, threads, written)]

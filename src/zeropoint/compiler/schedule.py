@@ -10,6 +10,8 @@ from zeropoint.lang import ceil_div
 MEETING = 2500
 #: Bytes per cycle that a core exchanges with other cores.
 _EXCHANGE = 2
+#: The most of one tensor that another core still holds. The rest is as far for one thread.
+_HELD = 512 << 10
 #: The least work, in cycles, that repays bringing one more thread into a run.
 _SHARE = 35_000
 
@@ -28,7 +30,7 @@ def useful_threads(cycles: float, threads: int) -> int:
 
 def handover(size: float, parts: int) -> float:
     """The cycles to meet after writing `size` bytes to memory that other cores have used."""
-    return MEETING + 50 * parts + size / parts / _EXCHANGE / 2 if parts > 1 else 0
+    return MEETING + 50 * parts + min(size / parts, _HELD) / _EXCHANGE / 2 if parts > 1 else 0
 
 
 def _best_grid(launch: Launch, threads: int, written: int) -> tuple[float, int, int]:
