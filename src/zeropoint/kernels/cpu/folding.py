@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from zeropoint.arith.folds import stored_type
-from zeropoint.kernels.epilogue import Epilogue
 from zeropoint.kernels.site import Site
 from zeropoint.lang import CpuBuilder, CpuKernel, Pointer, Size, Span, Value
 from zeropoint.quant import DType
@@ -34,20 +32,6 @@ def either(site: Site[Any], takes_first: bool, first: Launch, second: Launch) ->
     """One of two launches, with the code of both: a size that suits the other compiles nothing."""
     kernel = Either(site.scalar(takes_first), first.kernel, second.kernel)
     return replace(first if takes_first else second, kernel=kernel)
-
-
-def elements(site: Site[Any]) -> Pointer:
-    """The node's input, in the type in which kernels move it."""
-    (x,) = site.inputs
-    return site.read(x).view(stored_type(x.dtype))
-
-
-def results(site: Site[Any]) -> Epilogue:
-    """The site's epilogue, which stores booleans and complex numbers as kernels move them."""
-    epilogue = Epilogue.of(site)
-    if epilogue.stages:
-        return epilogue
-    return replace(epilogue, y=epilogue.y.view(stored_type(epilogue.y.dtype)))
 
 
 def reading_ahead(site: Site[Any], distance: int) -> Size | None:

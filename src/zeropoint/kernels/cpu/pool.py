@@ -18,6 +18,7 @@ from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.reductions import keeps_encoding, zero_point_of
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements, results
 from zeropoint.lang import (
     CpuBuilder,
     CpuKernel,
@@ -37,7 +38,7 @@ from zeropoint.ops.reduce import averaging
 from zeropoint.ops.window import extent
 from zeropoint.quant import Array, DType
 
-from .folding import block_lanes, clear, elements, lanes_for, results
+from .folding import block_lanes, clear, lanes_for
 from .launch import Launch
 
 #: The buffer between the passes stays in the first-level cache.

@@ -14,12 +14,13 @@ from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.epilogue import in_epilogue
 from zeropoint.kernels.reductions import finish_of, fold_of, is_foldable, needs_order
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements, results
 from zeropoint.lang import ceil_div, f64, i64, round_up
 from zeropoint.ops.reduce import Reduce
 from zeropoint.quant import DType, Spec, code_range
 
 from .blocks import GROUP_BYTES, power_above, power_below
-from .folding import Stack, block_lanes, either, elements, lanes_for, reading_ahead, results
+from .folding import Stack, block_lanes, either, lanes_for, reading_ahead
 from .launch import Launch
 from .reduce_kernels import Axes, Blocks, Columns, InOrder, Reduction, Rows, Shares
 from .reduce_short import LONGEST, LONGEST_PRODUCT, RowBlocks, ShortProducts, ShortRows

@@ -13,6 +13,7 @@ from zeropoint.arith.folds import Finish, converted
 from zeropoint.kernels.epilogue import Epilogue, Piece
 from zeropoint.kernels.reductions import Product
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements
 from zeropoint.lang import (
     CpuBuilder,
     CpuKernel,
@@ -28,7 +29,7 @@ from zeropoint.lang import (
 )
 
 from .blocks import GROUP_BYTES
-from .folding import CACHE_LINE, elements, reading_ahead
+from .folding import CACHE_LINE, reading_ahead
 from .reduce_kernels import Reduction
 
 #: The most elements in a row that is folded, and in one that is multiplied.

@@ -12,6 +12,7 @@ from zeropoint.kernels.candidate import candidate
 from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.reductions import keeps_encoding
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements, results
 from zeropoint.lang import (
     CpuBuilder,
     CpuKernel,
@@ -30,7 +31,7 @@ from zeropoint.lang import (
 from zeropoint.ops.resize import Interpolation, Resize
 from zeropoint.ops.sampling import RUN, Taps
 
-from .folding import clear, elements, lanes_for, results
+from .folding import clear, lanes_for
 from .launch import Launch
 from .resize_columns import Fetch, Sampler, plan_sampler
 

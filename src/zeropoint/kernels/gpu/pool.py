@@ -23,9 +23,9 @@ from zeropoint.arith.folds import (
 )
 from zeropoint.ir import Node
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.folding import elements
 from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, round_up, u8, u32
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel, both
 from zeropoint.ops.pool import Pool, PoolIndices

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from zeropoint.arith.folds import Divided, Finish, Fold, Place
 from zeropoint.arith.reals import Decoder
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.folding import elements
 from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.reductions import Product, finish_of, fold_of, is_foldable, needs_order
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f64, round_up, u32, u64
 from zeropoint.lang.gpu import WIDEST, GpuBuilder, GpuKernel
 from zeropoint.ops.reduce import Reduce

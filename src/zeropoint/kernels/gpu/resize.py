@@ -12,9 +12,9 @@ from zeropoint.arith.exact import mix_corners
 from zeropoint.arith.folds import Finish, Rescaled, recoding
 from zeropoint.arith.long_sum import long_sum
 from zeropoint.kernels.candidate import candidate
-from zeropoint.kernels.cpu.folding import elements
 from zeropoint.kernels.epilogue import Epilogue, Piece, in_epilogue
 from zeropoint.kernels.site import Site
+from zeropoint.kernels.storage import elements
 from zeropoint.lang import Pointer, Size, Value, ceil_div, f32, i32, u8
 from zeropoint.lang.gpu import GpuBuilder, GpuKernel
 from zeropoint.ops.exact import ExactBilinear
