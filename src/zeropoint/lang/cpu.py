@@ -118,9 +118,6 @@ class CpuBuilder(Builder):
     def store_tile(self, tile: int, pointer: Pointer, stride: Size) -> None:
         raise NotImplementedError
 
-    def zero_tile(self, tile: int) -> None:
-        raise NotImplementedError
-
     def dot_tiles(self, total: int, a: int, b: int, activation: DType) -> None:
         """total[m][n] += Σ a[m][4j + i] · b[j][4n + i], with int8 in `b`."""
         raise NotImplementedError

@@ -49,14 +49,6 @@ class Sse2Builder(VectorBuilder):
     def pause(self) -> None:
         self.invoke("llvm.x86.sse2.pause", VOID)
 
-    def stream(self, pointer: Pointer, value: Value) -> None:
-        once = self.function.module.add_metadata([self.constant(1, i32).handle])
-        stored = self.ir.store(value.handle, pointer.handle, align=self.target.vector_bytes)
-        stored.set_metadata("nontemporal", once)
-
-    def fence(self) -> None:
-        self.invoke("llvm.x86.sse.sfence", VOID)
-
     def cast(self, value: Value, dtype: DType) -> Value:
         if f16 not in (value.dtype, dtype):
             return super().cast(value, dtype)
@@ -355,9 +347,6 @@ class AmxBuilder(Avx512Builder):
 
     def store_tile(self, tile: int, pointer: Pointer, stride: Size) -> None:
         self._tile_op("tilestored64", [tile], pointer.handle, self.value(stride, i64).handle)
-
-    def zero_tile(self, tile: int) -> None:
-        self._tile_op("tilezero", [tile])
 
     def dot_tiles(self, total: int, a: int, b: int, activation: DType) -> None:
         self._tile_op("tdpbusd" if activation == u8 else "tdpbssd", [total, a, b])
