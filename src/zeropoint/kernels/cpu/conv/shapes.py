@@ -44,7 +44,7 @@ class Product(NamedTuple):
         return (weights.swapaxes(1, 2) if g.stacked > 1 else weights).reshape(-1, g.runs, g.run)
 
 
-def _geometry(site: Site[Conv]) -> Geometry:
+def geometry_of(site: Site[Conv]) -> Geometry:
     op, (x, weights) = site.op, site.inputs[:2]
     corner, window = (op.padding[0][0], op.padding[1][0]), (weights.shape[1], weights.shape[2])
     g = Geometry(x.shape, site.output.shape, window, op.stride, op.dilation, corner, op.groups)
@@ -82,7 +82,7 @@ def _stack_rows(g: Geometry) -> Geometry:
 
 def _variants(site: Site[Conv], mergeable: bool) -> Iterator[tuple[Geometry, int, float]]:
     """Each geometry, with the pixels that it merges and its own cycles for an image."""
-    g, target = _geometry(site), site.target
+    g, target = geometry_of(site), site.target
     reshapable = site.specialised and g.joined
     layouts = [(g, 0.0)]
     # One shuffle must stack several pixels.

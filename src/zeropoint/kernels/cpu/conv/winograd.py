@@ -42,6 +42,7 @@ from .dot import DotEngine
 from .engine import FAR, Convolution, Engine
 from .inputs import Band, Geometry, Pixels, Windows
 from .results import Panels, Results
+from .shapes import geometry_of
 
 #: The side of a tile of results and of its inputs, and the places in the latter.
 _TILE, _SIDE, _PLACES = 4, 6, 36
@@ -177,12 +178,11 @@ def _plan(target: Target, height: int, width: int, channels: int, filters: int) 
         g = Geometry(shape, shape, (1, 1), (1, 1), (1, 1), (0, 0), 1)
         return engine.cycles(g, ceil_div(filters, engine.width))
 
-    tiles, weights = (
-        ceil_div(height, _TILE) * ceil_div(width, _TILE),
-        2 * _PLACES * channels * filters,
-    )
+    tiles = ceil_div(height, _TILE) * ceil_div(width, _TILE)
+    weight_bytes = 2 * _PLACES * channels * filters
     # Weights that stay in the core's cache leave room for few tiles, but need no more.
-    room = FAR // 2 if weights <= 1.5 * FAR else 2 * FAR
+    cached = weight_bytes <= 1.5 * FAR
+    room = FAR // 2 if cached else 2 * FAR
     batches = ceil_div(tiles, max(room // (2 * _PLACES * channels), 4))
     size, lanes = ceil_div(tiles, batches), target.vector_bytes // 4
     engines = DotEngine.choices(target, WORD_PAIRS, 1, channels)
@@ -193,13 +193,11 @@ def _plan(target: Target, height: int, width: int, channels: int, filters: int) 
     )
     batch = round_up(size, engine.height)
     products = ceil_div(tiles, batch) * _PLACES * cycles(engine, 1, batch)
-    registers = (
-        ceil_div(channels, 2 * lanes),
-        ceil_div(filters, engine.width) * engine.width / lanes,
-    )
-    transforms = tiles * (_INPUT_COST * registers[0] + _RESULT_COST * registers[1]) / 2.5
+    input_registers = ceil_div(channels, 2 * lanes)
+    result_registers = round_up(filters, engine.width) / lanes
+    transforms = tiles * (_INPUT_COST * input_registers + _RESULT_COST * result_registers) / 2.5
     # A model's transformed weights together tend to outgrow the shared cache too.
-    streaming = batches * weights / BANDWIDTH * (1 if weights <= 1.5 * FAR else 2)
+    streaming = batches * weight_bytes / BANDWIDTH * (1 if cached else 2)
     total = max(products, streaming) + transforms
     plain = min(
         cycles(e, height, width) for e in DotEngine.choices(target, target.dot, 3, 3 * channels)
@@ -258,8 +256,7 @@ def conv_winograd(site: Site[Conv]) -> Launch:
         panels_inside=False,
         ragged=False,
     )
-    corner = site.op.padding[0][0], site.op.padding[1][0]
-    g = Geometry(x.shape, site.output.shape, (3, 3), (1, 1), (1, 1), corner, 1)
+    g = geometry_of(site)
     # Whole batches of tiles, if few rows give that.
     across = ceil_div(width, _TILE)
     band = min(_TILE * max(np.lcm(batch, across) // across, 1), round_up(height, _TILE))
